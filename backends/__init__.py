@@ -1,0 +1,1 @@
+"""Lowers a quantized model to a `.pte`."""

@@ -1,0 +1,1 @@
+"""Scores anything that `runtime` opens."""

@@ -1,0 +1,1 @@
+"""Makes a bundle: transforms, solvers, calibration and the pipeline."""

@@ -1,0 +1,37 @@
+"""Observes, in eager mode, the range of every tensor that the backend quantizes."""
+
+import torch
+from torch import Tensor
+
+from runtime.decoder import Decoder
+from runtime.engine import EagerEngine
+from runtime.generation import PIECE
+from runtime.progress import track
+from runtime.taps import taps
+
+
+class Observer:
+    """A forward hook that remembers the least and the greatest value to pass."""
+
+    def __init__(self) -> None:
+        self.low, self.high = torch.inf, -torch.inf
+
+    def __call__(self, _tap: object, _inputs: object, x: Tensor) -> None:
+        low, high = x.aminmax()
+        self.low, self.high = min(self.low, low.item()), max(self.high, high.item())
+
+
+def observe(decoder: Decoder, sequences: list[list[int]]) -> dict[str, tuple[float, float]]:
+    found = taps(decoder)
+    observers = {name: Observer() for name in found}
+    hooks = [tap.register_forward_hook(observers[name]) for name, tap in found.items()]
+    engine = EagerEngine(decoder)
+    try:
+        for sequence in track(sequences):
+            engine.rewind()
+            for start in range(0, len(sequence), PIECE):
+                engine.feed(sequence[start : start + PIECE])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: (observer.low, observer.high) for name, observer in observers.items()}

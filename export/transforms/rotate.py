@@ -1,0 +1,38 @@
+"""Folds rotations into the weights. They spread outliers over all channels, at no cost on the phone."""
+
+import torch
+from torch import Tensor
+
+from export.transforms.norms import readers
+from runtime.decoder import Attention, Decoder
+from runtime.layers import Linear, frozen
+
+
+def random_rotation(size: int, generator: torch.Generator) -> Tensor:
+    return torch.linalg.qr(torch.randn(size, size, generator=generator)).Q
+
+
+def writers(decoder: Decoder) -> list[Linear]:
+    """The linears whose output is added to the residual stream."""
+    return [linear for block in decoder.blocks for linear in (block.self_attn.o_proj, block.mlp.down_proj)]
+
+
+def rotate_stream(decoder: Decoder, rotation: Tensor) -> None:
+    """Make the residual stream `x @ rotation`. The norms must have been folded."""
+    for layer in [decoder.embed_tokens, *(linear for _, linears in readers(decoder) for linear in linears)]:
+        layer.assign(layer.weight @ rotation)
+    for linear in writers(decoder):
+        linear.assign(rotation.T @ linear.weight)
+        if linear.bias is not None:
+            linear.bias = frozen(linear.bias @ rotation)
+
+
+def mix_values(attention: Attention, bases: Tensor) -> None:
+    """Make each value head `bases[head] @ v`, for invertible bases [K, D, D], and undo that in the output."""
+    v, o = attention.v_proj, attention.o_proj
+    heads, dim, _ = bases.shape
+    v.assign((bases @ v.weight.reshape(heads, dim, -1)).flatten(0, 1))
+    if v.bias is not None:
+        v.bias = frozen((bases @ v.bias.reshape(heads, dim, 1)).flatten())
+    columns = o.weight.reshape(len(o.weight), heads, -1, dim)
+    o.assign(torch.einsum("okgd,kde->okge", columns, bases.inverse()).flatten(1))

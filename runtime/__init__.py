@@ -1,0 +1,1 @@
+"""Opens and runs models: the decoder, checkpoint and bundle formats, engines and sampling."""

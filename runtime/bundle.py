@@ -1,0 +1,57 @@
+"""The folder that an export makes."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import Refusal
+from runtime.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+PHONE_PTE = "model.pte"
+EMULATOR_PTE = "emulator.pte"
+QUANTIZED = "quantized"
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
+    """Seal a finished folder: the manifest lists every other file in it."""
+    files = {name: {"bytes": (folder / name).stat().st_size, "sha256": sha256(folder / name)} for name in files_in(folder)}
+    manifest = {"format_version": FORMAT_VERSION, **content, "files": files}
+    write_json(folder / MANIFEST, manifest)
+    return manifest
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    return read_versioned(folder / MANIFEST, FORMAT_VERSION)
+
+
+def is_intact(folder: Path, manifest: dict[str, Any], name: str) -> bool:
+    listed = manifest.get("files", {}).get(name)
+    return listed is not None and (folder / name).is_file() and sha256(folder / name) == listed["sha256"]
+
+
+def host_program(folder: Path) -> Path:
+    """The bundle's `.pte` that this machine can run."""
+    manifest = read_manifest(folder)
+    if EMULATOR_PTE not in manifest["files"]:
+        raise Refusal(
+            f"{folder} has no {EMULATOR_PTE}, which --no-verify and --eval-only leave out.\n"
+            f"Give {folder / QUANTIZED} instead, or pass that to export.llama as --model."
+        )
+    if not is_intact(folder, manifest, EMULATOR_PTE):
+        raise Refusal(f"{folder / EMULATOR_PTE} is missing or is not the file that was exported. Copy it again.")
+    return folder / EMULATOR_PTE

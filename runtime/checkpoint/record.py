@@ -1,0 +1,42 @@
+"""The file beside a quantized checkpoint that holds every activation range, and how it was made."""
+
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from runtime.activations import expose_taps, set_encodings
+from runtime.decoder import Decoder
+from runtime.errors import Refusal
+from runtime.files import read_versioned, write_json
+from runtime.model import Model
+from runtime.taps import Encoding, encodings, taps
+
+RECORD = "activation_ranges.json"
+FORMAT_VERSION = 1
+
+
+def write(folder: Path, model: Model) -> None:
+    ranges = {name: astuple(encoding) for name, encoding in encodings(model.decoder).items()}
+    content = {"origin": model.origin, "context": model.decoder.context, "history": model.history, "ranges": ranges}
+    write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Empty for a checkpoint that another tool wrote."""
+    return read_versioned(folder / RECORD, FORMAT_VERSION) if (folder / RECORD).exists() else {}
+
+
+def calibrated_context(folder: Path) -> int | None:
+    """The longest sequence for which the stored ranges hold, if there are any."""
+    record = read(folder)
+    return record["context"] if record.get("ranges") else None
+
+
+def restore_ranges(record: dict[str, Any], decoder: Decoder, tokens: int) -> None:
+    """Round activations as they were checked, unless the decoder's context is longer than they hold for."""
+    if not record.get("ranges") or decoder.context > record["context"]:
+        return
+    expose_taps(decoder, tokens)
+    if odd := sorted(taps(decoder).keys() ^ record["ranges"].keys()):
+        raise Refusal(f"{RECORD} does not belong to this checkpoint: they disagree about {odd[0]}.")
+    set_encodings(decoder, {name: Encoding(*fields) for name, fields in record["ranges"].items()})

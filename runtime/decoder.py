@@ -1,0 +1,185 @@
+"""The one decoder. Float, calibrating, quantized and traced models are this, with modules swapped.
+
+Every arithmetic result passes through a `Tap`, because the HTP stores each in fixed point.
+Shapes: B batch, N new tokens, T past and new tokens, H heads, K key-value heads, D head size.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runtime.cache import Cache
+from runtime.config import ModelConfig
+from runtime.layers import Embedding, Linear
+from runtime.taps import Role, Tap
+
+
+class View(NamedTuple):
+    """What attention needs to know of the new tokens' positions."""
+
+    mask: Tensor  # [1, 1, N, T]: 0 attends, a large negative hides
+    q_cos: Tensor  # [1, 1, N, D], like the rest
+    q_sin: Tensor
+    k_cos: Tensor
+    k_sin: Tensor
+
+
+class Norm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.gain, self.out = Tap(Role.CONSTANT), Tap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(F.rms_norm(x, self.weight.shape, self.gain(self.weight), self.eps))
+
+
+class Positions(nn.Module):
+    """Looks up the rotary tables. Those for queries carry the attention scale, which saves an op per layer."""
+
+    def __init__(self, config: ModelConfig, context: int) -> None:
+        super().__init__()
+        cos, sin = config.rope.tables(context)
+        scale = config.head_dim**-0.5
+        tables = {"q_cos": cos * scale, "q_sin": sin * scale, "k_cos": cos, "k_sin": sin}
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+        self.tables = nn.ModuleDict({name: Tap(Role.CONSTANT) for name in tables})
+        self.mask = Tap(Role.MASK)
+
+    def forward(self, positions: Tensor, mask: Tensor) -> View:
+        rows = [F.embedding(positions, tap(getattr(self, name)))[:, None] for name, tap in self.tables.items()]
+        return View(self.mask(mask), *rows)
+
+
+class Rotate(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.straight, self.crossed, self.out = Tap(), Tap(), Tap()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        half = x.shape[-1] // 2
+        swapped = torch.cat([x[..., half:], x[..., :half]], dim=-1)
+        return self.out(self.straight(x * cos) + self.crossed(swapped * sin))
+
+
+class Attend(nn.Module):
+    """Softmax attention: one fused kernel, or step by step when the steps are observed or rounded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fused = True
+        self.scores, self.masked = Tap(Role.SCORES), Tap(Role.MASKED_SCORES)
+        self.weights, self.out = Tap(Role.FRACTION), Tap()
+
+    def forward(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        B, H, N, D = q.shape
+        _, K, _, T = keys.shape
+        if self.fused and N > 1:
+            return F.scaled_dot_product_attention(q, keys.mT, values, mask, scale=1.0, enable_gqa=True)
+        # The heads that share a key-value head are stacked as rows, so the cache is read once, never repeated.
+        q = q.reshape(B, K, -1, D)
+        if self.fused:
+            return F.scaled_dot_product_attention(q, keys.mT, values, mask, scale=1.0).reshape(B, H, N, D)
+        scores = self.scores(q @ keys).reshape(B, H, N, T)
+        weights = self.weights(self.masked(scores + mask).softmax(-1))
+        return self.out(weights.reshape(B, K, -1, T) @ values).reshape(B, H, N, D)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+        self.q_proj = Linear(config.dim, q_dim, config.qkv_bias)
+        self.k_proj = Linear(config.dim, kv_dim, config.qkv_bias)
+        self.v_proj = Linear(config.dim, kv_dim, config.qkv_bias)
+        self.o_proj = Linear(q_dim, config.dim, config.o_bias)
+        self.q_rope, self.k_rope = Rotate(), Rotate()
+        self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
+        self.attend = Attend()
+
+    def heads(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:2], -1, self.head_dim).transpose(1, 2)  # [B, heads, N, D]
+
+    def mix(self, x: Tensor, view: View, cache: Cache | None = None) -> Tensor:
+        """Everything before the output projection."""
+        q = self.q_rope(self.heads(self.q_proj(x)), view.q_cos, view.q_sin)
+        k = self.k_rope(self.heads(self.k_proj(x)), view.k_cos, view.k_sin)
+        keys, values = self.key(k).transpose(2, 3), self.heads(self.value(self.v_proj(x)))
+        if cache is not None:
+            keys, values = cache.extend(keys, values)
+        return self.attend(q, keys, values, view.mask).transpose(1, 2).reshape(*x.shape[:2], -1)
+
+    def forward(self, x: Tensor, view: View, cache: Cache | None) -> Tensor:
+        return self.o_proj(self.mix(x, view, cache))
+
+
+class Mlp(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = Linear(config.dim, config.hidden_dim, config.mlp_bias)
+        self.up_proj = Linear(config.dim, config.hidden_dim, config.mlp_bias)
+        self.down_proj = Linear(config.hidden_dim, config.dim, config.mlp_bias)
+        self.sigmoid, self.activated, self.gated = Tap(Role.FRACTION), Tap(), Tap()
+
+    def mix(self, x: Tensor) -> Tensor:
+        """Everything before the output projection. QNN has no SiLU, so it is spelled out."""
+        gate = self.gate_proj(x)
+        return self.gated(self.activated(gate * self.sigmoid(gate.sigmoid())) * self.up_proj(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.mix(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(config.dim, config.norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = Norm(config.dim, config.norm_eps)
+        self.mlp = Mlp(config)
+        self.attended, self.out = Tap(), Tap()
+
+    def forward(self, x: Tensor, view: View, cache: Cache | None = None) -> Tensor:
+        x = self.attended(x + self.self_attn(self.input_layernorm(x), view, cache))
+        return self.out(x + self.mlp(self.post_attention_layernorm(x)))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig, context: int) -> None:
+        super().__init__()
+        self.config, self.context = config, context
+        self.embed_tokens = Embedding(config.vocab_size, config.dim)
+        self.positions = Positions(config, context)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.norm = Norm(config.dim, config.norm_eps)
+        self.lm_head = Linear(config.dim, config.vocab_size, bias=False, role=Role.LOGITS)
+        self.padding: nn.Module = nn.Identity()
+
+    @property
+    def blocks(self) -> Iterator[Block]:
+        return (block for block in self.layers if isinstance(block, Block))
+
+    def view(self, count: int, start: int = 0) -> View:
+        """The causal view of `count` tokens that follow `start` earlier ones."""
+        device = self.norm.weight.device
+        mask = torch.full((1, 1, count, start + count), -torch.inf, dtype=self.norm.weight.dtype, device=device)
+        return self.positions(torch.arange(start, start + count, device=device)[None], mask.triu(start + 1))
+
+    def hidden(self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None) -> Tensor:
+        x, view = self.embed_tokens(tokens), self.view(tokens.shape[1], start)
+        for index, block in enumerate(self.layers):
+            x = block(x, view, caches[index] if caches else None)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.padding(self.lm_head(self.norm(hidden)))
+
+    def forward(self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None) -> Tensor:
+        """Logits [B, N, vocabulary] for tokens [B, N]."""
+        return self.logits(self.hidden(tokens, start, caches))

@@ -1,0 +1,73 @@
+"""The layers that hold weights: float at first, and quantized once a solver has been over them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runtime.products import linear
+from runtime.taps import Role, Tap
+from runtime.weights import QuantizedWeight
+
+
+class Weighted(nn.Module):
+    """A matrix that is either a float parameter or a `QuantizedWeight`, never both."""
+
+    def __init__(self, rows: int, columns: int, role: Role = Role.ACTIVATION) -> None:
+        super().__init__()
+        self.shape = rows, columns
+        self.weight = nn.Parameter(torch.empty(rows, columns))
+        self.quantized: QuantizedWeight | None = None
+        self.out = Tap(role)
+
+    def quantize(self, weight: QuantizedWeight) -> None:
+        self.register_parameter("weight", None)
+        self.quantized = weight
+
+    def matrix(self) -> Tensor:
+        return self.weight if self.quantized is None else self.quantized.dequantize()
+
+    def assign(self, matrix: Tensor) -> None:
+        """Hold a new float matrix. The old one is not written to: it may be tied, shared or memory-mapped."""
+        self.weight, self.quantized = frozen(matrix), None
+
+
+class Linear(Weighted):
+    def __init__(self, inputs: int, outputs: int, bias: bool, role: Role = Role.ACTIVATION) -> None:
+        super().__init__(outputs, inputs, role)
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(linear(x, self.matrix(), self.bias))
+
+
+class Embedding(Weighted):
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.quantized is None:
+            return self.out(F.embedding(tokens, self.weight))
+        return self.out(self.quantized.dequantize(tokens.flatten()).unflatten(0, tokens.shape))
+
+
+class HidePadding(nn.Module):
+    """Floors the logits of rows that the tokenizer lacks. The stock runner samples from all of them."""
+
+    def __init__(self, tokens: int, rows: int) -> None:
+        super().__init__()
+        self.tokens = tokens
+        real = torch.arange(rows, device="cpu") < tokens
+        self.register_buffer("floor", torch.where(real, 0.0, -torch.inf), persistent=False)
+        self.mask, self.out = Tap(Role.MASK), Tap(Role.LOGITS)
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.out(logits + self.mask(self.floor))
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().contiguous(), requires_grad=False)
+
+
+def weighted(module: nn.Module) -> dict[str, Weighted]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, Weighted)}
+
+
+def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
+    return {name: layer.quantized for name, layer in weighted(module).items() if layer.quantized}

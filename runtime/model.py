@@ -1,0 +1,27 @@
+"""A model as it is held in memory."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.decoder import Decoder
+from runtime.layers import quantized_weights
+from runtime.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    decoder: Decoder
+    tokenizer: Tokenizer
+    origin: str | None  # the float checkpoint that this is, or was made from, if known
+    history: dict[str, Any] = field(default_factory=dict)  # how its weights were solved, for the record
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(quantized_weights(self.decoder))
+
+
+def fork(decoder: Decoder) -> Decoder:
+    """A copy with its own modules and the same tensors. Change it by replacing tensors, not writing to them."""
+    shared = [*decoder.parameters(), *decoder.buffers(), *quantized_weights(decoder).values()]
+    return copy.deepcopy(decoder, {id(item): item for item in shared})

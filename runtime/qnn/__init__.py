@@ -1,0 +1,1 @@
+"""Runs QNN programs on the HTP emulator."""

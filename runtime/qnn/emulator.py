@@ -1,0 +1,57 @@
+"""Drives a QNN `.pte` as the stock runner does. This module runs inside a `QnnProcess`."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.runtime import Runtime
+
+from runtime.qnn.contract import ATTEND, DECODE, PREFILL
+
+
+class Emulator:
+    def __init__(self, path: Path) -> None:
+        self.program = Runtime.get().load_program(path)
+        self.methods = {name: self.program.load_method(name) for name in (PREFILL, DECODE)}
+        _, _, self.chunk, self.context = self.methods[PREFILL].metadata.input_tensor_meta(1).sizes()
+        layers, heads, dim = (self.constant(name) for name in ("n_layers", "n_kv_heads", "head_dim"))
+        dtype = np.dtype(f"uint{self.constant('kv_io_bit_width')}")
+        self.keys = np.zeros((layers, 1, heads, dim, self.context), dtype)
+        self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
+        self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
+
+    def constant(self, name: str) -> Any:
+        return self.program.load_method(f"get_{name}").execute([])[0]
+
+    def step(self, tokens: list[int], start: int) -> np.ndarray:
+        """One call: a decode step for one token, else a prefill chunk, padded if it is short."""
+        count = len(tokens)
+        method, width = (DECODE, 1) if count == 1 else (PREFILL, self.chunk)
+        past = self.context - width
+        mask = np.zeros((1, 1, width, self.context), np.uint16)
+        mask[..., :start] = ATTEND
+        mask[..., past:] = np.tri(width) * ATTEND
+        ids = np.array([tokens + [0] * (width - count)], np.int32)
+        positions = np.arange(start, start + width, dtype=np.int32)[None]
+        inputs = [ids, mask, positions, *self.keys[..., :past], *self.values[..., :past, :]]
+        outputs = self.methods[method].execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
+        logits, *entries = (output.numpy() for output in outputs)
+        layers = len(self.keys)
+        self.keys[..., start : start + count] = np.stack(entries[:layers])[..., :count]
+        self.values[..., start : start + count, :] = np.stack(entries[layers:])[..., :count, :]
+        return logits[0, :count]
+
+
+load = cache(Emulator)
+
+
+def describe(path: Path) -> tuple[int, int, float, int]:
+    """The prefill length, the context length, and the scale and zero point of the logits."""
+    emulator = load(path)
+    return emulator.chunk, emulator.context, *emulator.logits_encoding
+
+
+def step(path: Path, tokens: list[int], start: int) -> np.ndarray:
+    return load(path).step(tokens, start)

@@ -1,0 +1,73 @@
+"""Taps mark each tensor that a fixed-point backend stores, so that it can be observed or rounded."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor, nn
+
+
+class Role(Enum):
+    """What a tensor is. A backend picks an encoding by role, never by name or shape."""
+
+    ACTIVATION = "activation"
+    CONSTANT = "constant"
+    CACHE = "cache"
+    MASK = "mask"
+    SCORES = "scores"
+    MASKED_SCORES = "masked scores"
+    FRACTION = "fraction"  # lies in [0, 1]
+    LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A static unsigned grid for a whole tensor: value = (code - zero) * scale."""
+
+    scale: float
+    zero: int
+    bits: int
+
+    @classmethod
+    def covering(cls, low: float, high: float, bits: int, symmetric: bool = False) -> "Encoding":
+        top = 2**bits - 1
+        low, high = min(low, 0.0), max(high, 0.0)
+        span = 2 * max(-low, high) * top / (top - 1) if symmetric else high - low
+        scale = torch.tensor(max(span, 1e-6) / top).item()  # as float32, which is what the file holds
+        return cls(scale, 2 ** (bits - 1) if symmetric else round(-low / scale), bits)
+
+    @property
+    def top(self) -> int:
+        return 2**self.bits - 1
+
+    @property
+    def low(self) -> float:
+        return -self.zero * self.scale
+
+    @property
+    def high(self) -> float:
+        return (self.top - self.zero) * self.scale
+
+    def steps(self, x: Tensor) -> Tensor:
+        """Codes less the zero point, as floats."""
+        return (x / self.scale).round_().clamp_(-self.zero, self.top - self.zero)
+
+
+class Tap(nn.Module):
+    """Passes a tensor on: unchanged, or rounded to its encoding once it has one."""
+
+    def __init__(self, role: Role = Role.ACTIVATION) -> None:
+        super().__init__()
+        self.role = role
+        self.encoding: Encoding | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x if self.encoding is None else self.encoding.steps(x).mul_(self.encoding.scale)
+
+
+def taps(module: nn.Module) -> dict[str, Tap]:
+    return {name: tap for name, tap in module.named_modules() if isinstance(tap, Tap)}
+
+
+def encodings(module: nn.Module) -> dict[str, Encoding]:
+    return {name: tap.encoding for name, tap in taps(module).items() if tap.encoding}

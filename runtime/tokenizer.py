@@ -1,0 +1,77 @@
+"""A model's tokenizer, with its BOS rule, its stop tokens and its chat template."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import Refusal
+from runtime.files import read_json
+
+Message = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: Any  # a Transformers tokenizer
+    stop_ids: tuple[int, ...]
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def prefix(self) -> list[int]:
+        """BOS, if this tokenizer starts a text with it."""
+        bos = self.backend.bos_token_id
+        return [bos] if self.backend("a").input_ids[0] == bos else []
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.backend.chat_template)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, without BOS."""
+        return self.backend(text, add_special_tokens=False, verbose=False).input_ids
+
+    def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
+        """A conversation in the model's template; with `ask`, up to where its answer starts."""
+        from jinja2 import TemplateError
+
+        if not self.can_chat:
+            raise Refusal("This model has no chat template. Give it plain text instead.")
+        try:
+            return self.encode(self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask))
+        except TemplateError as error:
+            raise Refusal(f"The model's chat template rejects these messages: {error}") from error
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=True)
+
+    def save(self, folder: Path) -> None:
+        from transformers import GenerationConfig
+
+        self.backend.save_pretrained(folder)
+        stops = list(self.stop_ids) or None
+        GenerationConfig(bos_token_id=self.backend.bos_token_id, eos_token_id=stops).save_pretrained(folder)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise Refusal(f"{folder} has no tokenizer. Put the model's tokenizer.json there.")
+    try:
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the Rust library raises bare Exceptions
+        raise Refusal(f"Cannot read the tokenizer in {folder}: {str(error).splitlines()[0]}") from error
+    # A chat model often ends its turn with a token that only one of these files lists.
+    stops = [backend.eos_token_id]
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        listed = read_json(path).get("eos_token_id") if path.exists() else None
+        stops += listed if isinstance(listed, list) else [listed]
+    return Tokenizer(backend, tuple(dict.fromkeys(stop for stop in stops if stop is not None)))

@@ -1,0 +1,82 @@
+"""The one quantized weight. Every solver returns it; checkpoints and backends read nothing else."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+LPBQ_LEVELS = 16  # the HTP stores a block's scale in 4 bits, as 1 to 16 times the channel's step
+SMALLEST_SCALE = 1e-9  # keeps a row of zeros from dividing by zero
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a weight matrix may take. Codes are signed: -8 to 7 at 4 bits."""
+
+    bits: int
+    group_size: int | None = None  # None: one scale for each output channel
+    lpbq: bool = False  # group scales are whole multiples of one step for each channel
+    symmetric: bool = True  # no zero points
+
+    @property
+    def low(self) -> int:
+        return -(2 ** (self.bits - 1))
+
+    @property
+    def high(self) -> int:
+        return 2 ** (self.bits - 1) - 1
+
+    def __str__(self) -> str:
+        shape = f"{'blocks' if self.lpbq else 'groups'} of {self.group_size}" if self.group_size else "per-channel"
+        return f"{self.bits}-bit {shape}{'' if self.symmetric else ' with zero points'}"
+
+    def grouped(self, matrix: Tensor) -> Tensor:
+        """[out, in] as [out, groups, group size]."""
+        return matrix.unflatten(1, (-1, self.group_size or matrix.shape[1]))
+
+    def snap(self, scales: Tensor) -> Tensor:
+        """The nearest scales [out, groups] that this grid can store."""
+        scales = scales.clamp_min(SMALLEST_SCALE)
+        if not self.lpbq:
+            return scales
+        steps, multiples = lpbq_parts(scales)
+        return steps * multiples
+
+    def size(self, rows: int, columns: int) -> float:
+        """Bytes of codes, scales and zero points."""
+        groups = columns // self.group_size if self.group_size else 1
+        scales = 4 + groups if self.lpbq else 4 * groups  # the HTP keeps a byte for each block
+        return rows * (columns * self.bits / 8 + scales + (0 if self.symmetric else groups * self.bits / 8))
+
+
+def lpbq_parts(scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's step [out, 1] and each block's multiple of it. Exact for scales that were snapped."""
+    steps = scales.amax(1, keepdim=True) / LPBQ_LEVELS
+    return steps, (scales / steps).round().clamp(1, LPBQ_LEVELS)
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """weight = (codes - zeros) * scales, group by group along the input axis."""
+
+    grid: Grid
+    codes: Tensor  # int8 [out, in]
+    scales: Tensor  # float32 [out, groups]
+    zeros: Tensor | None = None  # int8 [out, groups]
+
+    @classmethod
+    def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> "QuantizedWeight":
+        steps = (grid.grouped(weight) / scales[..., None]).round_()
+        if zeros is not None:
+            steps += zeros[..., None]
+        return cls(grid, steps.clamp_(grid.low, grid.high).flatten(1).to(torch.int8), scales, zeros)
+
+    def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        steps = self.grid.grouped(self.codes[rows]).float()
+        if self.zeros is not None:
+            steps -= self.zeros[rows][..., None]
+        return steps.mul_(self.scales[rows][..., None]).flatten(1)
+
+    @property
+    def size(self) -> float:
+        return self.grid.size(*self.codes.shape)

@@ -1,0 +1,68 @@
+"""Tiny checkpoints, written by Transformers, with logits peaked enough that a fault shows."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+TOKENS = 256 + len(SPECIAL)
+
+
+def byte_tokenizer(bos=True, chat=True):
+    vocabulary = {token: index for index, token in enumerate(SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        add_bos_token=bos,
+        chat_template=TEMPLATE if chat else None,
+    )
+
+
+def write_checkpoint(folder, family="llama", seed=0, bos=True, chat=True, dtype=torch.float32, **overrides):
+    settings = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "vocab_size": TOKENS,
+        "max_position_embeddings": 256,
+        "bos_token_id": 0,
+        "eos_token_id": [1, 3],
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.add_(torch.randn_like(parameter) * 0.25)
+            elif "bias" in name:
+                parameter.normal_(std=0.3)
+            else:
+                gain = 2.5 if "lm_head" in name or "embed" in name else 1.3 if "self_attn" in name else 0.8
+                parameter.normal_(std=gain * parameter.shape[1] ** -0.5)
+    model.to(dtype).save_pretrained(folder)
+    byte_tokenizer(bos, chat).save_pretrained(folder)
+    return folder
+
+
+def transformers_logits(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(tokens).logits
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(len(SPECIAL), TOKENS, shape, generator=torch.Generator().manual_seed(seed))
