@@ -21,12 +21,15 @@ class Observer:
         self.low, self.high = min(self.low, low.item()), max(self.high, high.item())
 
 
-def observe(decoder: Decoder, sequences: list[list[int]]) -> dict[str, tuple[float, float]]:
+@torch.no_grad()
+def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> dict[str, tuple[float, float]]:
+    """Run long sequences one by one, and a batch of very short ones."""
     found = taps(decoder)
     observers = {name: Observer() for name in found}
     hooks = [tap.register_forward_hook(observers[name]) for name, tap in found.items()]
     engine = EagerEngine(decoder)
     try:
+        decoder(openings.to(decoder.norm.weight.device))
         for sequence in track(sequences):
             engine.rewind()
             for start in range(0, len(sequence), PIECE):

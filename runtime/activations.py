@@ -7,10 +7,8 @@ from runtime.layers import HidePadding
 from runtime.taps import Encoding, taps
 
 
-def expose_taps(decoder: Decoder, tokens: int) -> None:
-    """Make the decoder compute, one by one, the tensors that the compiled graph holds."""
-    for block in decoder.blocks:
-        block.self_attn.attend.fused = False
+def hide_padding(decoder: Decoder, tokens: int) -> None:
+    """Make the model itself rule out the rows beyond the tokenizer's, as the compiled graph must."""
     if tokens < decoder.config.vocab_size:
         decoder.padding = HidePadding(tokens, decoder.config.vocab_size).to(decoder.norm.weight.device)
 

@@ -1,8 +1,10 @@
 """What all commands share: flag spelling, a quiet terminal, and errors without tracebacks."""
 
 import argparse
+import ctypes
 import logging
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -43,6 +45,14 @@ def quiet() -> None:
     warnings.simplefilter("ignore")
 
 
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system and faults it in again, which can take longer than the arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+
+
 def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequence[str] | None) -> int:
     """Parse, run, and return the exit status."""
     verbose = False
@@ -53,6 +63,7 @@ def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequ
             logging.basicConfig(level=logging.INFO)
         else:
             quiet()
+        keep_freed_memory()
         from rich.console import Console
 
         from runtime.progress import journal
@@ -64,7 +75,7 @@ def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequ
             logging.exception("The command failed.")
         print(f"error: {error}", file=sys.stderr)
         return error.status if isinstance(error, HalfbyteError) else Refusal.status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted.{interrupt}", file=sys.stderr)
         return 130
     return 0

@@ -68,24 +68,18 @@ class Rotate(nn.Module):
 
 
 class Attend(nn.Module):
-    """Softmax attention: one fused kernel, or step by step when the steps are observed or rounded."""
+    """Softmax attention, step by step. On a CPU that is as fast as the fused kernel, and faster in bfloat16."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.fused = True
         self.scores, self.masked = Tap(Role.SCORES), Tap(Role.MASKED_SCORES)
         self.weights, self.out = Tap(Role.FRACTION), Tap()
 
     def forward(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         B, H, N, D = q.shape
         _, K, _, T = keys.shape
-        if self.fused and N > 1:
-            return F.scaled_dot_product_attention(q, keys.mT, values, mask, scale=1.0, enable_gqa=True)
         # The heads that share a key-value head are stacked as rows, so the cache is read once, never repeated.
-        q = q.reshape(B, K, -1, D)
-        if self.fused:
-            return F.scaled_dot_product_attention(q, keys.mT, values, mask, scale=1.0).reshape(B, H, N, D)
-        scores = self.scores(q @ keys).reshape(B, H, N, T)
+        scores = self.scores(q.reshape(B, K, -1, D) @ keys).reshape(B, H, N, T)
         weights = self.weights(self.masked(scores + mask).softmax(-1))
         return self.out(weights.reshape(B, K, -1, T) @ values).reshape(B, H, N, D)
 
@@ -115,7 +109,7 @@ class Attention(nn.Module):
             keys, values = cache.extend(keys, values)
         return self.attend(q, keys, values, view.mask).transpose(1, 2).reshape(*x.shape[:2], -1)
 
-    def forward(self, x: Tensor, view: View, cache: Cache | None) -> Tensor:
+    def forward(self, x: Tensor, view: View, cache: Cache | None = None) -> Tensor:
         return self.o_proj(self.mix(x, view, cache))
 
 
@@ -167,9 +161,12 @@ class Decoder(nn.Module):
 
     def view(self, count: int, start: int = 0) -> View:
         """The causal view of `count` tokens that follow `start` earlier ones."""
-        device = self.norm.weight.device
-        mask = torch.full((1, 1, count, start + count), -torch.inf, dtype=self.norm.weight.dtype, device=device)
-        return self.positions(torch.arange(start, start + count, device=device)[None], mask.triu(start + 1))
+        device, dtype = self.norm.weight.device, self.norm.weight.dtype
+        if torch.is_autocast_enabled(device.type):
+            dtype = torch.get_autocast_dtype(device.type)
+        mask = torch.full((1, 1, count, start + count), -torch.inf, device=device).triu_(start + 1)
+        view = self.positions(torch.arange(start, start + count, device=device)[None], mask)
+        return View(*(part.to(dtype) for part in view))
 
     def hidden(self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None) -> Tensor:
         x, view = self.embed_tokens(tokens), self.view(tokens.shape[1], start)

@@ -71,3 +71,12 @@ def weighted(module: nn.Module) -> dict[str, Weighted]:
 
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
     return {name: layer.quantized for name, layer in weighted(module).items() if layer.quantized}
+
+
+def densify(module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
+    """Hold every weight as a float tensor of one type, so that a decode step does not unpack it again."""
+    for layer in weighted(module).values():
+        layer.assign(layer.matrix().to(dtype))
+    for part in module.modules():
+        for name, parameter in list(part.named_parameters(recurse=False)):
+            setattr(part, name, frozen(parameter.to(dtype)))

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from backends.qnn.socs import Soc
 from runtime.decoder import Decoder
+from runtime.errors import Refusal
 from runtime.taps import Encoding, Role, Tap, taps
 from runtime.weights import Grid
 
@@ -16,13 +18,22 @@ HIDDEN_BY = 20.0
 BLOCK_SIZES = (16, 32, 64, 128)
 
 
-def weight_grid(bits: int, group_size: int | None) -> Grid:
+def weight_grid(bits: int, group_size: int | None, soc: Soc) -> Grid:
     """The compiler rejects zero points on weights, and takes groups only as 4-bit LPBQ blocks."""
-    return Grid(bits, group_size, lpbq=True) if group_size and bits == 4 else Grid(bits)
+    if not group_size:
+        return Grid(bits)
+    if bits != 4:
+        raise Refusal("The HTP takes groups only of 4-bit weights. Drop the group size, or use 16a4w.")
+    if not soc.has_blocks:
+        raise Refusal(f"{soc.model} has no block weights, which take HTP v69. Drop the group size.")
+    if group_size not in BLOCK_SIZES:
+        raise Refusal(f"The HTP takes blocks of {', '.join(map(str, BLOCK_SIZES))} weights, not of {group_size}.")
+    return Grid(bits, group_size, lpbq=True)
 
 
-def runs(grid: Grid) -> bool:
-    return grid.bits in (4, 8) and grid == weight_grid(grid.bits, grid.group_size)
+def runs(grid: Grid, soc: Soc) -> bool:
+    blocks = [Grid(4, size, lpbq=True) for size in BLOCK_SIZES if soc.has_blocks]
+    return grid in (Grid(4), Grid(8), *blocks)
 
 
 def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: int) -> dict[str, Encoding]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from runtime.activations import expose_taps
+from runtime.activations import hide_padding
 from runtime.cache import ConcatCache
 from runtime.decoder import Block, Decoder, View
 from runtime.layers import HidePadding
@@ -69,7 +69,7 @@ def trace(decoder: Decoder, count: int) -> Traced:
     config, context = decoder.config, decoder.context
     with torch.device("meta"):
         twin = Decoder(replace(config, n_layers=1), context)
-        expose_taps(twin, decoder.padding.tokens if isinstance(decoder.padding, HidePadding) else config.vocab_size)
+        hide_padding(twin, decoder.padding.tokens if isinstance(decoder.padding, HidePadding) else config.vocab_size)
         twin.to("meta").requires_grad_(False)
         block = twin.layers.pop(0)
         tokens, positions = (torch.empty(1, count, dtype=torch.int32) for _ in range(2))

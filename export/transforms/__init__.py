@@ -1,1 +1,22 @@
 """Rewrites of the float model that keep its logits and make it easier to quantize."""
+
+import torch
+
+from export.transforms.balance import balance_columns, balance_values
+from export.transforms.norms import fold_norms, untie
+from export.transforms.rotate import random_rotation, rotate_stream
+from runtime.decoder import Decoder
+
+
+def transform(decoder: Decoder, seed: int) -> list[str]:
+    """Apply them all, in place, and return a line for each."""
+    generator = torch.Generator().manual_seed(seed)
+    done = []
+    if decoder.config.tied:
+        untie(decoder)
+        done.append("untied the head")
+    fold_norms(decoder)
+    rotate_stream(decoder, random_rotation(decoder.config.dim, generator).to(decoder.norm.weight.device))
+    balance_values(decoder, generator)
+    balance_columns(decoder)
+    return [*done, "folded the norms", "rotated the residual stream", "rotated the values", "balanced the columns"]

@@ -4,7 +4,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from runtime.activations import expose_taps, set_encodings
+from runtime.activations import hide_padding, set_encodings
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.files import read_versioned, write_json
@@ -36,7 +36,7 @@ def restore_ranges(record: dict[str, Any], decoder: Decoder, tokens: int) -> Non
     """Round activations as they were checked, unless the decoder's context is longer than they hold for."""
     if not record.get("ranges") or decoder.context > record["context"]:
         return
-    expose_taps(decoder, tokens)
+    hide_padding(decoder, tokens)
     if odd := sorted(taps(decoder).keys() ^ record["ranges"].keys()):
         raise Refusal(f"{RECORD} does not belong to this checkpoint: they disagree about {odd[0]}.")
     set_encodings(decoder, {name: Encoding(*fields) for name, fields in record["ranges"].items()})

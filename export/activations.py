@@ -1,0 +1,39 @@
+"""Gives every activation a static encoding, and picks the width of the cache by measurement."""
+
+import random
+
+import torch
+
+from backends.qnn.encodings import choose_encodings
+from eval.metrics import score
+from export.calibration import FIRST_TOKENS, Calibration
+from export.ranges import observe
+from export.recipe import Recipe
+from runtime.activations import hide_padding, set_encodings
+from runtime.engine import EagerEngine
+from runtime.model import Model, fork
+
+CACHE_KL = 0.01  # the most that an 8-bit cache may cost
+CACHE_SAMPLES = 2
+
+
+def quantize_activations(model: Model, calibration: Calibration, recipe: Recipe) -> None:
+    decoder, tokenizer = model.decoder, model.tokenizer
+    hide_padding(decoder, len(tokenizer))
+    set_encodings(decoder, {})
+    # The first token is an attention sink, with by far the largest values, and any token may come first.
+    rng = random.Random(recipe.seed)
+    starts = [[*tokenizer.prefix, rng.randrange(len(tokenizer))] for _ in range(FIRST_TOKENS)]
+    ranges = observe(decoder, calibration.long_sequences(decoder.context), torch.tensor(starts))
+    set_encodings(decoder, choose_encodings(decoder, ranges, recipe.kv_bits or 8))
+    if recipe.kv_bits is None and recipe.soc.has_wide_matmul:
+        wide, encodings = fork(decoder), choose_encodings(decoder, ranges, 16)
+        set_encodings(wide, encodings)
+        cost = score(EagerEngine(decoder), calibration.held_out[:CACHE_SAMPLES].tolist(), EagerEngine(wide)).kl
+        if cost is not None and cost > CACHE_KL:
+            set_encodings(decoder, encodings)
+
+
+def cache_bits(model: Model) -> int | None:
+    encoding = next(model.decoder.blocks).self_attn.key.encoding
+    return encoding.bits if encoding else None

@@ -1,0 +1,64 @@
+"""Quantize a Llama-family model, check it, and compile it for a phone."""
+
+import argparse
+import sys
+import types
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from typing import Any, get_args, get_origin
+
+from export.recipe import Recipe
+from runtime import cli
+from runtime.errors import Refusal
+
+
+def argument(option: Field[Any]) -> dict[str, Any]:
+    """argparse's settings for one field of the recipe."""
+    settings = {key: value for key, value in option.metadata.items() if key not in ("group", "flags", "least")}
+    kind = get_args(option.type)[0] if isinstance(option.type, types.UnionType) else option.type
+    if option.default not in (None, (), False) or option.default is not False and option.default == 0:
+        settings["help"] += f" (default: {'on' if option.default is True else option.default})"
+    if kind is bool:
+        return settings | {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
+    if get_origin(kind) is tuple:
+        return settings | {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+    names: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
+    return settings | {"type": kind, "metavar": None if "choices" in settings else names.get(kind, "PATH")}
+
+
+def parser() -> cli.Parser:
+    parser = cli.Parser("export.llama", __doc__)
+    parser.usage = "%(prog)s [--model SOURCE] [-qmode SCHEME-SOLVER] [-o OUT] [options]"
+    groups = {option.metadata["group"]: None for option in fields(Recipe)}
+    sections = {title: parser.add_argument_group(title) for title in groups}
+    for option in fields(Recipe):
+        flags = [*option.metadata["flags"], f"--{option.name}"]
+        section = sections[option.metadata["group"]]
+        section.add_argument(*flags, dest=option.name, default=argparse.SUPPRESS, **argument(option))
+    parser.add_argument("--qnn", action="store_true", help="accepted; the scheme picks the backend")
+    return parser
+
+
+def recipe_from(args: argparse.Namespace) -> Recipe:
+    given = {option.name: getattr(args, option.name) for option in fields(Recipe) if option.name in args}
+    recipe = Recipe(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+    if args.qnn and recipe.scheme.backend != "qnn":
+        raise Refusal(f"-qmode {recipe.quantization_mode} does not run on QNN. With --qnn, use 16a4w or 16a8w.")
+    return recipe
+
+
+def command(args: argparse.Namespace) -> None:
+    recipe = recipe_from(args)
+
+    from export.pipeline import export
+    from export.summary import print_summary
+
+    print_summary(*export(recipe))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(parser(), command, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,46 @@
+"""What `-qmode SCHEME-SOLVER` and `--effort` mean."""
+
+from dataclasses import dataclass
+
+from runtime.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int  # of the decoder's weights
+    backend: str | None  # None: weights only, saved as a checkpoint and not lowered
+
+
+SCHEMES = {
+    "16a4w": Scheme(4, "qnn"),
+    "16a8w": Scheme(8, "qnn"),
+    "int4": Scheme(4, None),
+    "int8": Scheme(8, None),
+}
+SOLVERS = ("hqq", "rtn", "gptq", "autoround")  # the first is the default
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int  # calibration samples for the weights
+    refined: bool = True  # transforms, and error-compensated rounding fitted to the float model
+    gradient_samples: int = 0  # of those, how many weigh each layer's outputs by the loss gradient
+    layer_samples: int | None = None  # of those, how many the layers are fitted to; None: all
+    distill: bool = False
+
+
+EFFORTS = {
+    "none": Effort(64, refined=False),
+    "quick": Effort(48),
+    "standard": Effort(88, gradient_samples=48),
+    "max": Effort(768, gradient_samples=192, layer_samples=256, distill=True),
+}
+
+
+def parse_mode(mode: str) -> tuple[str, str]:
+    scheme, _, solver = mode.removeprefix("torchao-").partition("-")
+    if scheme not in SCHEMES:
+        raise Refusal(f"-qmode {mode}: the scheme must be one of {', '.join(SCHEMES)}, as in 16a4w-hqq.")
+    if solver and solver not in SOLVERS:
+        raise Refusal(f"-qmode {mode}: the solver must be one of {', '.join(SOLVERS)}, as in {scheme}-hqq.")
+    return scheme, solver or SOLVERS[0]

@@ -1,0 +1,57 @@
+"""Decides which grid each weight matrix goes on."""
+
+from fnmatch import fnmatchcase
+
+from backends.qnn import encodings as qnn
+from export.recipe import PIN, Recipe
+from runtime.decoder import Decoder
+from runtime.errors import Refusal
+from runtime.layers import weighted
+from runtime.weights import Grid
+
+Plan = dict[str, Grid]
+EMBEDDING, HEAD = "embed_tokens", "lm_head"
+
+
+def target_grid(recipe: Recipe, bits: int, group_size: int | None) -> Grid:
+    """The grid that the recipe's target really runs."""
+    if recipe.scheme.backend is None:
+        return Grid(bits, group_size, symmetric=not recipe.asymmetric)
+    return qnn.weight_grid(bits, group_size, recipe.soc)
+
+
+def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
+    """The layers that the user fixed. A later pin wins."""
+    names, plan = [name for name in weighted(decoder) if name != EMBEDDING], {}
+    for match in filter(None, map(PIN.fullmatch, recipe.pin)):
+        pattern, bits, group = match.groups()
+        found = [name for name in names if fnmatchcase(f".{name}", f"*.{pattern.removeprefix('model.')}")]
+        if not found:
+            raise Refusal(f"--pin {pattern} matches no layer. Names look like {names[0]} and {names[-1]}.")
+        plan |= dict.fromkeys(found, target_grid(recipe, int(bits), int(group) if group else None))
+    return plan
+
+
+def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
+    layers = weighted(decoder)
+    plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, recipe.group_size))
+    plan[EMBEDDING] = Grid(recipe.embedding_bits)
+    plan[HEAD] = target_grid(recipe, recipe.head_bits, recipe.group_size if recipe.head_bits == 4 else None)
+    plan |= pinned(decoder, recipe)
+    for name, grid in plan.items():
+        if (inputs := layers[name].shape[1]) % (grid.group_size or 1):
+            raise Refusal(f"{name} has {inputs} inputs, which groups of {grid.group_size} do not divide. Try another size.")
+    return plan
+
+
+def file_bytes(decoder: Decoder, plan: Plan, recipe: Recipe) -> float:
+    """An estimate of `model.pte`, or of the checkpoint if the scheme is not lowered."""
+    weights = sum(plan[name].size(*layer.shape) for name, layer in weighted(decoder).items())
+    return weights
+
+
+def bits_per_weight(decoder: Decoder, plan: Plan) -> float:
+    """Over the decoder's blocks, scales included."""
+    shapes = {name: layer.shape for name, layer in weighted(decoder).items() if name not in (EMBEDDING, HEAD)}
+    total = sum(plan[name].size(*shape) for name, shape in shapes.items())
+    return 8 * total / sum(rows * columns for rows, columns in shapes.values())

@@ -1,0 +1,110 @@
+"""Every option of an export, with its default. The command line is generated from this."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from backends.qnn.socs import Soc, find_soc
+from export.modes import EFFORTS, SCHEMES, Scheme, parse_mode
+from runtime import defaults
+from runtime.errors import Refusal
+
+MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
+ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
+PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
+
+
+def option(default: Any, group: str, text: str, *flags: str, least: float | None = None, **extra: Any) -> Any:
+    """A field. `flags` are other spellings of it, `least` is its lowest value, and `extra` goes to argparse."""
+    return field(default=default, metadata={"group": group, "help": text, "flags": flags, "least": least, **extra})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str = option(defaults.MODEL, MODEL, "a hub id, or a float or quantized checkpoint folder")
+    output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
+    soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
+    max_seq_len: int | None = option(None, MODEL, f"the context length C (default: {defaults.CONTEXT})", least=8)
+    prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
+
+    quantization_mode: str | None = option(None, WEIGHTS, "SCHEME-SOLVER (default: 16a4w-hqq)", "-qmode")
+    effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
+    group_size: int | None = option(None, WEIGHTS, "a scale for every N inputs (default: per-channel)", "-G", least=2)
+    asymmetric: bool = option(False, WEIGHTS, "give weights zero points; the HTP takes none")
+    head_bits: int = option(8, WEIGHTS, "of the output layer", choices=(4, 8))
+    embedding_bits: int = option(8, WEIGHTS, "of the embedding", choices=(4, 8))
+    kv_bits: int | None = option(None, WEIGHTS, "of the cache (default: 8, or 16 if 8 costs too much)", choices=(8, 16))
+    seed: int = option(0, WEIGHTS, "the same seed gives the same weights", least=0)
+
+    target_kl: float | None = option(None, MIXED, "promote layers until KL is at most this", least=1e-4)
+    target_size: float | None = option(None, MIXED, "promote layers while the file fits this many MB", least=1e-3)
+    pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in '*.v_proj=8' or '*.mlp.*=4g32'; repeatable")
+
+    calibration_data: str | None = option(None, DATA, "a text or JSON Lines file (default: the model writes its own)")
+    calibration_tasks: tuple[str, ...] = option((), DATA, "lm-eval tasks whose training text is used")
+    calibration_limit: int | None = option(None, DATA, "documents to take from each task", least=1)
+    calibration_samples: int | None = option(None, DATA, "default: set by --effort", least=1)
+    calibration_seq_length: int = option(256, DATA, "tokens in a sample; at most the context length", least=8)
+    include_path: Path | None = option(None, DATA, "a folder of your own lm-eval task files")
+
+    act_order: bool = option(True, ROUNDING, "round the columns that matter most first")
+    damping: float = option(0.05, ROUNDING, "added to the Hessian's diagonal, as a share of its mean", least=0)
+    block_size: int = option(32, ROUNDING, "columns between updates; changes only the speed", least=1)
+    static_groups: bool = option(True, ROUNDING, "keep the first group scales; if not, fit them to the compensated weights and round again")
+
+    iterations: int = option(200, AUTOROUND, "steps for each block", least=1)
+    rounding_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
+    scale_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
+    quantized_inputs: bool = option(True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'")
+
+    text: Path | None = option(None, CHECKS, "UTF-8 text for the eager check (default: a built-in one)")
+    limit: int | None = option(None, CHECKS, "check only the first N windows", least=1)
+    max_kl: float = option(0.25, CHECKS, "a model whose KL is past this is not lowered", least=0)
+    verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
+    eval_only: bool = option(False, CHECKS, "quantize and check, but write no .pte")
+
+    def __post_init__(self) -> None:
+        for name, spec in self.__dataclass_fields__.items():
+            value, least, choices = getattr(self, name), spec.metadata["least"], spec.metadata.get("choices")
+            if value is not None and least is not None and not value >= least:
+                raise Refusal(f"--{name} must be at least {least}.")
+            if value is not None and choices and value not in choices:
+                raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
+        if self.target_kl and self.target_size:
+            raise Refusal("Give --target-kl or --target-size, not both.")
+        if (self.target_kl or self.target_size) and (self.scheme.bits == 8 or self.effort == "none"):
+            raise Refusal("--target-kl and --target-size need a 4-bit scheme, and an effort above none.")
+        for pin in self.pin:
+            if not PIN.fullmatch(pin):
+                raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")
+        if self.asymmetric and self.scheme.backend:
+            raise Refusal("The HTP rejects weights with zero points. Drop --asymmetric, or use -qmode int4.")
+        if self.kv_bits == 16 and not self.soc.has_wide_matmul:
+            raise Refusal(f"{self.soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
+
+    @property
+    def mode(self) -> tuple[str, str]:
+        return parse_mode(self.quantization_mode or next(iter(SCHEMES)))
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.mode[0]]
+
+    @property
+    def solver(self) -> str:
+        return self.mode[1]
+
+    @property
+    def soc(self) -> Soc:
+        return find_soc(self.soc_model)
+
+    @property
+    def lowers(self) -> bool:
+        return self.scheme.backend is not None and not self.eval_only
+
+    def prefill(self, context: int) -> int:
+        length = self.prefill_len or min(128, context // 4)
+        if length > context // 2:
+            raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
+        return length
