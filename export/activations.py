@@ -7,23 +7,25 @@ import torch
 from backends.qnn.encodings import choose_encodings
 from eval.metrics import score
 from export.calibration import FIRST_TOKENS, Calibration
-from export.ranges import observe
+from export.ranges import find_spikes, observe
 from export.recipe import Recipe
-from runtime.activations import hide_padding, set_encodings
+from runtime.activations import clear, hide_padding, set_encodings, set_spikes
 from runtime.engine import EagerEngine
 from runtime.model import Model, fork
 
 CACHE_KL = 0.01  # the most that an 8-bit cache may cost
 CACHE_SAMPLES = 2
+SPIKE_SAMPLES, SPIKE_TOKENS = 8, 64
 
 
 def quantize_activations(model: Model, calibration: Calibration, recipe: Recipe) -> None:
     decoder, tokenizer = model.decoder, model.tokenizer
+    clear(decoder)
     hide_padding(decoder, len(tokenizer))
-    set_encodings(decoder, {})
     # The first token is an attention sink, with by far the largest values, and any token may come first.
     rng = random.Random(recipe.seed)
     starts = [[*tokenizer.prefix, rng.randrange(len(tokenizer))] for _ in range(FIRST_TOKENS)]
+    set_spikes(decoder, find_spikes(decoder, calibration.samples[:SPIKE_SAMPLES, :SPIKE_TOKENS]))
     ranges = observe(decoder, calibration.long_sequences(decoder.context), torch.tensor(starts))
     set_encodings(decoder, choose_encodings(decoder, ranges, recipe.kv_bits or 8))
     if recipe.kv_bits is None and recipe.soc.has_wide_matmul:

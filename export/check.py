@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from eval.answers import Answers, check_answers
 from eval.metrics import Score, score
 from export.recipe import Recipe
-from runtime.activations import set_encodings
+from runtime import activations
 from runtime.checkpoint.load import load_model
 from runtime.engine import EagerEngine
 from runtime.errors import CheckFailed, Refusal
@@ -39,7 +39,7 @@ def float_reference(model: Model) -> tuple[str, EagerEngine]:
         except Refusal:
             pass  # a quantized checkpoint may have been moved away from its float model
     unrounded = fork(model.decoder)
-    set_encodings(unrounded, {})
+    activations.clear(unrounded)
     return "these weights with float activations (the float model was not found)", EagerEngine(unrounded)
 
 

@@ -20,7 +20,7 @@ from export.recipe import Recipe
 from export.userdata import Document
 from export.verify import verify
 from runtime import bundle, defaults
-from runtime.activations import set_encodings
+from runtime import activations
 from runtime.checkpoint import record
 from runtime.checkpoint.load import check_context, load_config, load_model
 from runtime.checkpoint.source import canonical, locate
@@ -95,7 +95,7 @@ def keep_unfinished(work: Path, folder: Path, manifest: Manifest) -> Path:
 def reuse(model: Model, recipe: Recipe, documents: list[Document]) -> Model:
     """Keep a quantized checkpoint's weights. Its ranges are kept too, unless this target needs others."""
     if not recipe.scheme.backend:
-        set_encodings(model.decoder, {})
+        activations.clear(model.decoder)
         return model
     for name, weight in quantized_weights(model.decoder).items():
         if not qnn.runs(weight.grid, recipe.soc):

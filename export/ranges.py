@@ -9,6 +9,9 @@ from runtime.generation import PIECE
 from runtime.progress import track
 from runtime.taps import taps
 
+SPIKE_CHANNELS = 8
+SPIKE_RATIO = 6  # a side path is worth its ops once it makes the other channels' step this much finer
+
 
 class Observer:
     """A forward hook that remembers the least and the greatest value to pass."""
@@ -38,3 +41,19 @@ def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> d
         for hook in hooks:
             hook.remove()
     return {name: (observer.low, observer.high) for name, observer in observers.items()}
+
+
+@torch.no_grad()
+def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
+    """For each block, the MLP channels that dwarf the rest, if there are any."""
+    found: list[list[int]] = []
+
+    def look(_tap: object, _inputs: object, x: Tensor) -> None:
+        peaks, channels = x.abs().amax((0, 1)).topk(SPIKE_CHANNELS + 1)
+        found.append(sorted(channels[:-1].tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
+
+    hooks = [block.mlp.gated.register_forward_hook(look) for block in decoder.blocks]
+    decoder.hidden(samples.to(decoder.norm.weight.device))
+    for hook in hooks:
+        hook.remove()
+    return found

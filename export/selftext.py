@@ -7,7 +7,7 @@ from torch import Tensor
 
 from export import prompts
 from export.precision import fast_dtype
-from runtime.activations import set_encodings
+from runtime import activations
 from runtime.batch import Script, write_batch
 from runtime.layers import densify
 from runtime.model import Model, fork
@@ -30,7 +30,7 @@ def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
     """Tokens [count, length], sampled at temperature 1. A text that ends is followed by a new one."""
     tokenizer, config = model.tokenizer, model.decoder.config
     writer, dtype = fork(model.decoder), fast_dtype(model.decoder.norm.weight.device)
-    set_encodings(writer, {})
+    activations.clear(writer)
     densify(writer, dtype)
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 

@@ -1,8 +1,10 @@
 """Turns static activation quantization on and off in a decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from runtime.decoder import Decoder
+from torch import nn
+
+from runtime.decoder import Decoder, Spikes
 from runtime.layers import HidePadding
 from runtime.taps import Encoding, taps
 
@@ -11,6 +13,23 @@ def hide_padding(decoder: Decoder, tokens: int) -> None:
     """Make the model itself rule out the rows beyond the tokenizer's, as the compiled graph must."""
     if tokens < decoder.config.vocab_size:
         decoder.padding = HidePadding(tokens, decoder.config.vocab_size).to(decoder.norm.weight.device)
+
+
+def set_spikes(decoder: Decoder, channels: Sequence[Sequence[int]]) -> None:
+    """Give these MLP channels of each block a scale of their own. The float logits stay as they are."""
+    for block, chosen in zip(decoder.blocks, channels, strict=True):
+        block.mlp.spikes = Spikes(chosen, decoder.config.hidden_dim).to(decoder.norm.weight.device) if chosen else None
+
+
+def spikes(decoder: Decoder) -> list[list[int]]:
+    return [block.mlp.spikes.channels.tolist() if block.mlp.spikes else [] for block in decoder.blocks]
+
+
+def clear(decoder: Decoder) -> None:
+    """Go back to float activations."""
+    set_spikes(decoder, [()] * decoder.config.n_layers)
+    set_encodings(decoder, {})
+    decoder.padding = nn.Identity()
 
 
 def set_encodings(decoder: Decoder, encodings: Mapping[str, Encoding]) -> None:

@@ -113,6 +113,28 @@ class Attention(nn.Module):
         return self.o_proj(self.mix(x, view, cache))
 
 
+class Spikes(nn.Module):
+    """A side path for the few MLP channels that are hundreds of times larger than the rest.
+
+    They fire on the attention sink. Sharing their scale would leave the other channels a few bits.
+    """
+
+    channels: Tensor
+    keep: Tensor
+
+    def __init__(self, channels: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.register_buffer("channels", torch.tensor(channels, dtype=torch.int32), persistent=False)
+        self.register_buffer("keep", torch.ones(width).index_fill_(0, self.channels.long(), 0), persistent=False)
+        self.mask, self.kept = Tap(Role.CONSTANT), Tap()
+        self.gated, self.projected, self.out = Tap(), Tap(), Tap()
+
+    def forward(self, mlp: "Mlp", gate: Tensor, up: Tensor) -> Tensor:
+        rest = mlp.down_proj(mlp.gated(gate * self.kept(up * self.mask(self.keep))))
+        spikes = self.gated(gate.index_select(2, self.channels) * up.index_select(2, self.channels))
+        return self.out(rest + self.projected(F.linear(spikes, mlp.down_proj.matrix().index_select(1, self.channels))))
+
+
 class Mlp(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -120,13 +142,19 @@ class Mlp(nn.Module):
         self.up_proj = Linear(config.dim, config.hidden_dim, config.mlp_bias)
         self.down_proj = Linear(config.hidden_dim, config.dim, config.mlp_bias)
         self.sigmoid, self.activated, self.gated = Tap(Role.FRACTION), Tap(), Tap()
+        self.spikes: Spikes | None = None
+
+    def gate(self, x: Tensor) -> Tensor:
+        gate = self.gate_proj(x)
+        return self.activated(gate * self.sigmoid(gate.sigmoid()))  # QNN has no SiLU
 
     def mix(self, x: Tensor) -> Tensor:
-        """Everything before the output projection. QNN has no SiLU, so it is spelled out."""
-        gate = self.gate_proj(x)
-        return self.gated(self.activated(gate * self.sigmoid(gate.sigmoid())) * self.up_proj(x))
+        """Everything before the output projection."""
+        return self.gated(self.gate(x) * self.up_proj(x))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.spikes is not None:
+            return self.spikes(self, self.gate(x), self.up_proj(x))
         return self.down_proj(self.mix(x))
 
 

@@ -2,11 +2,15 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+from torch import nn
 
 from runtime.decoder import Decoder
 from runtime.layers import quantized_weights
 from runtime.tokenizer import Tokenizer
+
+M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Model:
         return bool(quantized_weights(self.decoder))
 
 
-def fork(decoder: Decoder) -> Decoder:
+def fork(module: M) -> M:
     """A copy with its own modules and the same tensors. Change it by replacing tensors, not writing to them."""
-    shared = [*decoder.parameters(), *decoder.buffers(), *quantized_weights(decoder).values()]
-    return copy.deepcopy(decoder, {id(item): item for item in shared})
+    shared = [*module.parameters(), *module.buffers(), *quantized_weights(module).values()]
+    return copy.deepcopy(module, {id(item): item for item in shared})

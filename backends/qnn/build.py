@@ -1,17 +1,21 @@
 """Walks the traced parts over a quantized decoder, to build the graphs of the stock runner's methods."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
 from backends.qnn.graph import Graph, Tensor
-from backends.qnn.trace import trace
+from backends.qnn.trace import layer, stem, trace
 from backends.qnn.visitors import VISITORS, Site, Weight
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.layers import Weighted
 from runtime.qnn.contract import DECODE, PREFILL
+from runtime.taps import taps
 
 
 def build_graphs(decoder: Decoder, prefill: int) -> dict[str, Graph]:
@@ -20,7 +24,7 @@ def build_graphs(decoder: Decoder, prefill: int) -> dict[str, Graph]:
 
 
 def build_graph(decoder: Decoder, count: int, constants: dict[str, Tensor]) -> Graph:
-    config, traced, graph = decoder.config, trace(decoder, count), Graph()
+    config, graph = decoder.config, Graph()
     heads, dim, past = config.n_kv_heads, config.head_dim, decoder.context - count
     keys = [Tensor(f"keys_{index}", (1, heads, dim, past)) for index in range(config.n_layers)]
     values = [Tensor(f"values_{index}", (1, heads, past, dim)) for index in range(config.n_layers)]
@@ -31,14 +35,25 @@ def build_graph(decoder: Decoder, count: int, constants: dict[str, Tensor]) -> G
     ]
     graph.inputs = [*request, *keys, *values]
 
-    x, *view = visit(traced.stem, request, graph, decoder, "", constants)
+    traces: dict[object, ExportedProgram] = {}
+
+    def add(root: nn.Module, prefix: str, function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+        structure = function, tuple(taps(root))
+        if structure not in traces:
+            kinds = (torch.int32 if tensor in request[::2] else torch.float32 for tensor in inputs)
+            examples = [torch.empty(t.shape, dtype=kind, device="meta") for t, kind in zip(inputs, kinds, strict=True)]
+            traces[structure] = trace(root, function, examples)
+        return visit(traces[structure], inputs, graph, root, prefix, constants)
+
+    ends = copy.copy(decoder)  # the stem and the head, without the blocks' thousands of modules
+    ends._modules = {name: module for name, module in decoder.named_children() if name != "layers"}
+    x, *view = add(ends, "", stem, request)
     new_keys, new_values = [], []
     for index, block in enumerate(decoder.layers):
-        inputs = [x, keys[index], values[index], *view]
-        x, key, value = visit(traced.block, inputs, graph, block, f"layers.{index}.", constants)
+        x, key, value = add(block, f"layers.{index}.", layer, [x, keys[index], values[index], *view])
         new_keys.append(key)
         new_values.append(value)
-    graph.outputs = [*visit(traced.head, [x], graph, decoder, "", constants), *new_keys, *new_values]
+    graph.outputs = [*add(ends, "", Decoder.logits, [x]), *new_keys, *new_values]
 
     for op in reversed(graph.ops):  # a tap after a reshape also names the encoding before it
         if op.kind == "Reshape" and op.inputs[0].quantization is None:

@@ -5,7 +5,7 @@ import torch
 
 from backends.qnn.graph import Quantization, Tensor
 from runtime.taps import Encoding
-from runtime.weights import QuantizedWeight, lpbq_parts
+from runtime.weights import Grid, QuantizedWeight, lpbq_parts
 
 
 def per_tensor(encoding: Encoding) -> Quantization:
@@ -29,6 +29,19 @@ def filters(name: str, weight: QuantizedWeight) -> Tensor:
     return Tensor(name, tuple(codes.shape), quantization, codes.numpy())
 
 
+def columns(weight: QuantizedWeight, indices: torch.Tensor) -> QuantizedWeight:
+    """The same values at 8 bits, with codes as large as they go: the HTP rounds its sums to 256 code steps."""
+    if weight.grid.bits == 8:
+        return QuantizedWeight(weight.grid, weight.codes[:, indices], weight.scales)
+    steps, multiples = lpbq_parts(weight.scales)
+    codes = weight.grid.grouped(weight.codes) * multiples[..., None]
+    return QuantizedWeight(Grid(8), codes.flatten(1)[:, indices].char(), steps)
+
+
+def integers(name: str, values: torch.Tensor) -> Tensor:
+    return Tensor(name, tuple(values.shape), None, values.cpu().numpy())
+
+
 def bias(name: str, values: torch.Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """A bias joins the 32-bit accumulator, whose step is the input's times the weight's."""
     assert x.quantization and weight.quantization
@@ -45,4 +58,4 @@ def row_codes(name: str, weight: QuantizedWeight) -> Tensor:
 
 def row_scales(name: str, weight: QuantizedWeight) -> Tensor:
     """At 16 bits, a row's scale is off by less than half a step of the embedding's 16-bit output."""
-    return encoded(name, weight.scales, Encoding.covering(0.0, weight.scales.max().item(), 16))
+    return encoded(name, weight.scales.flatten(), Encoding.covering(0.0, weight.scales.max().item(), 16))

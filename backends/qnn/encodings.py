@@ -13,6 +13,8 @@ Range = tuple[float, float]
 BITS = 16
 # Other text reaches further than the calibration text did. At 16 bits, this much room costs under one bit.
 HEADROOM = 1.5
+# The matrix unit drops the low byte of its zero-point correction, which biases every output. Such a zero point has none.
+ZERO_ALIGNMENT = 256
 # A hidden position must score this far below any visible one: e^-20 is zero in 16 bits, even summed over 4096.
 HIDDEN_BY = 20.0
 BLOCK_SIZES = (16, 32, 64, 128)
@@ -34,6 +36,12 @@ def weight_grid(bits: int, group_size: int | None, soc: Soc) -> Grid:
 def runs(grid: Grid, soc: Soc) -> bool:
     blocks = [Grid(4, size, lpbq=True) for size in BLOCK_SIZES if soc.has_blocks]
     return grid in (Grid(4), Grid(8), *blocks)
+
+
+def aligned(low: float, high: float) -> Encoding:
+    plain = Encoding.covering(low, high, BITS)
+    zero = min(max(round(plain.zero / ZERO_ALIGNMENT), 1) * ZERO_ALIGNMENT, plain.top + 1 - ZERO_ALIGNMENT)
+    return Encoding(plain.scale, zero, BITS)  # the shift takes a little of the headroom
 
 
 def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: int) -> dict[str, Encoding]:
@@ -65,6 +73,6 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
             case Role.CACHE:  # MatMul's second input must be symmetric
                 span = roomy(name) if cache_bits == BITS else ranges[name]
                 return Encoding.covering(*span, cache_bits, symmetric=True)
-        return Encoding.covering(*roomy(name), BITS)
+        return aligned(*roomy(name))
 
     return {name: choose(name, tap) for name, tap in found.items()}

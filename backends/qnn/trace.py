@@ -1,20 +1,19 @@
 """Traces the decoder's own modules with `torch.export`: its stem, one block, and its head.
 
-All blocks have one structure, so the visitors walk the one traced block once for each layer.
+Blocks of one structure share a trace, which the visitors walk once for each of them.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from runtime.activations import hide_padding
 from runtime.cache import ConcatCache
 from runtime.decoder import Block, Decoder, View
-from runtime.layers import HidePadding
+from runtime.layers import weighted
+from runtime.model import fork
 from runtime.taps import taps
 
 
@@ -57,32 +56,13 @@ def layer(block: Block, x: Tensor, keys: Tensor, values: Tensor, *view: Tensor) 
     return block(x, View(*view), cache), *cache.new
 
 
-@dataclass(frozen=True)
-class Traced:
-    stem: ExportedProgram
-    block: ExportedProgram
-    head: ExportedProgram
-
-
-def trace(decoder: Decoder, count: int) -> Traced:
-    """Trace, on shapes alone, for `count` new tokens."""
-    config, context = decoder.config, decoder.context
-    with torch.device("meta"):
-        twin = Decoder(replace(config, n_layers=1), context)
-        hide_padding(twin, decoder.padding.tokens if isinstance(decoder.padding, HidePadding) else config.vocab_size)
-        twin.to("meta").requires_grad_(False)
-        block = twin.layers.pop(0)
-        tokens, positions = (torch.empty(1, count, dtype=torch.int32) for _ in range(2))
-        mask = torch.empty(1, 1, count, context)
-        keys = torch.empty(1, config.n_kv_heads, config.head_dim, context - count)
-        values = torch.empty(1, config.n_kv_heads, context - count, config.head_dim)
-        x = torch.empty(1, count, config.dim)
-        tables = [torch.empty(1, 1, count, config.head_dim) for _ in View._fields[1:]]
-    for root in (twin, block):
-        for name in taps(root):
-            root.set_submodule(name, Marker(name))
-    return Traced(
-        torch.export.export(Part(twin, stem), (tokens, mask, positions)),
-        torch.export.export(Part(block, layer), (x, keys, values, mask, *tables)),
-        torch.export.export(Part(twin, Decoder.logits), (x,)),
-    )
+def trace(root: nn.Module, function: Callable[..., Any], inputs: Sequence[Tensor]) -> ExportedProgram:
+    """Trace `function(root, *inputs)` on shapes alone, with each tap left in the graph as a marker."""
+    twin = fork(root)
+    for matrix in weighted(twin).values():
+        matrix.assign(torch.empty(matrix.shape, device="meta"))
+    for name in taps(twin):
+        twin.set_submodule(name, Marker(name))
+    shapes = {name: torch.empty_like(tensor, device="meta") for name, tensor in twin.state_dict().items()}
+    twin.load_state_dict(shapes, assign=True)
+    return torch.export.export(Part(twin.to("meta"), function), tuple(inputs))

@@ -94,7 +94,7 @@ def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) ->
 
 def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
     def rows(name: str, source: Tensor) -> Tensor:
-        shape = (*indices.shape, source.shape[1])
+        shape = (*indices.shape, *source.shape[1:])
         return site.graph.add("Gather", name, [source, indices], shape, source.quantization, axis=np.int32(0))
 
     if isinstance(table, Tensor):
@@ -105,7 +105,17 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
     scales = site.constant(f"{table.name}_scale", lambda label: constants.row_scales(label, matrix))
     wide = constants.per_tensor(Encoding(1 / 256, 32768, 16))
     widened = site.graph.add("Convert", f"{site.name}.wide", [codes], codes.shape, wide)
-    return site.add("ElementWiseMultiply", [widened, rows(f"{site.name}.scales", scales)])
+    # Looked up as [V, 1], QNN 2.53 gives every 32 tokens the scales of the first 32. So this table is flat.
+    flat = rows(f"{site.name}.scales", scales)
+    column = site.graph.add("Reshape", f"{site.name}.column", [flat], (*flat.shape, 1), scales.quantization)
+    return site.add("ElementWiseMultiply", [widened, column])
+
+
+def select(site: Site, x: Tensor | Weight, dim: int, indices: Weight) -> Tensor | Weight:
+    if isinstance(x, Weight):
+        return Weight(f"{x.name}_columns", constants.columns(quantized(x), indices.value))
+    listed = site.constant(indices.name, lambda label: constants.integers(label, indices.value))
+    return site.add("Gather", [x, listed], x.quantization, axis=np.int32(dim))
 
 
 def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Tensor, eps: float) -> Tensor:
@@ -148,6 +158,7 @@ VISITORS: dict[Any, Callable[..., Tensor]] = {
     torch.ops.halfbyte.tap.default: tap,
     aten.linear.default: linear,
     aten.embedding.default: embedding,
+    aten.index_select.default: select,
     aten.rms_norm.default: rms_norm,
     aten.softmax.int: softmax,
     aten.add.Tensor: arithmetic("ElementWiseAdd"),

@@ -4,7 +4,7 @@ import torch
 
 from export.transforms.balance import balance_columns, balance_values
 from export.transforms.norms import fold_norms, untie
-from export.transforms.rotate import random_rotation, rotate_stream
+from export.transforms.rotate import rotate_stream, stream_rotation
 from runtime.decoder import Decoder
 
 
@@ -16,7 +16,7 @@ def transform(decoder: Decoder, seed: int) -> list[str]:
         untie(decoder)
         done.append("untied the head")
     fold_norms(decoder)
-    rotate_stream(decoder, random_rotation(decoder.config.dim, generator).to(decoder.norm.weight.device))
+    rotate_stream(decoder, stream_rotation(decoder, generator))
     balance_values(decoder, generator)
     balance_columns(decoder)
     return [*done, "folded the norms", "rotated the residual stream", "rotated the values", "balanced the columns"]

@@ -1,6 +1,7 @@
 """Folds rotations into the weights. They spread outliers over all channels, at no cost on the phone."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from export.transforms.norms import readers
@@ -10,6 +11,24 @@ from runtime.layers import Linear, frozen
 
 def random_rotation(size: int, generator: torch.Generator) -> Tensor:
     return torch.linalg.qr(torch.randn(size, size, generator=generator)).Q
+
+
+@torch.no_grad()
+def stream_rotation(decoder: Decoder, generator: torch.Generator) -> Tensor:
+    """A random rotation, but one that spreads the attention sink evenly over the channels, all with one sign.
+
+    The sink sets the range of the residual stream. Laid flat, it needs about a sixth of the range.
+    """
+    config, device = decoder.config, decoder.norm.weight.device
+    rotation = random_rotation(config.dim, generator).to(device)
+    x = decoder.embed_tokens(torch.randint(config.vocab_size, (16, 1), generator=generator).to(device))
+    firsts, view = [], decoder.view(1)
+    for block in decoder.blocks:
+        x = block(x, view)
+        firsts.append(x.mean((0, 1)))
+    sink = F.normalize(max(firsts, key=lambda first: first.norm().item()) @ rotation, dim=0)
+    mirror = F.normalize(sink - config.dim**-0.5, dim=0)
+    return rotation - 2 * torch.outer(rotation @ mirror, mirror)
 
 
 def writers(decoder: Decoder) -> list[Linear]:

@@ -4,7 +4,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from runtime.activations import hide_padding, set_encodings
+from runtime.activations import hide_padding, set_encodings, set_spikes, spikes
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.files import read_versioned, write_json
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 def write(folder: Path, model: Model) -> None:
     ranges = {name: astuple(encoding) for name, encoding in encodings(model.decoder).items()}
-    content = {"origin": model.origin, "context": model.decoder.context, "history": model.history, "ranges": ranges}
+    content = {"origin": model.origin, "context": model.decoder.context, "history": model.history, "spikes": spikes(model.decoder), "ranges": ranges}
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
 
@@ -37,6 +37,7 @@ def restore_ranges(record: dict[str, Any], decoder: Decoder, tokens: int) -> Non
     if not record.get("ranges") or decoder.context > record["context"]:
         return
     hide_padding(decoder, tokens)
+    set_spikes(decoder, record["spikes"])
     if odd := sorted(taps(decoder).keys() ^ record["ranges"].keys()):
         raise Refusal(f"{RECORD} does not belong to this checkpoint: they disagree about {odd[0]}.")
     set_encodings(decoder, {name: Encoding(*fields) for name, fields in record["ranges"].items()})
