@@ -29,7 +29,9 @@ def evaluate(
         if reference:
             expected, other = stack.enter_context(open_source(reference, length))
             if other.backend.get_vocab() != tokenizer.backend.get_vocab():
-                raise Refusal(f"{source} and {reference} have different vocabularies, so KL between them has no meaning.")
+                raise Refusal(
+                    f"{source} and {reference} have different vocabularies, so KL between them has no meaning."
+                )
         engine, _ = stack.enter_context(open_source(source, length))
         with stage("Scoring"):
             return score(engine, cut, expected, len(tokenizer))

@@ -34,7 +34,9 @@ def export_command(args: argparse.Namespace) -> str:
 
 def command(args: argparse.Namespace) -> None:
     if args.quantization_mode:
-        raise Refusal(f"eval.llama scores a model as it is. To quantize it and score that, run:\n{export_command(args)}")
+        raise Refusal(
+            f"eval.llama scores a model as it is. To quantize it and score that, run:\n{export_command(args)}"
+        )
     if not args.source:
         raise Refusal("Name the model to score: a hub id, a checkpoint folder, or a bundle.")
 

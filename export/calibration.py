@@ -52,7 +52,11 @@ def cut_samples(documents: list[Document], tokenizer: Tokenizer, count: int, len
     rng, span = random.Random(seed), 8 * length  # characters; a few samples' worth
     parts: list[Document] = []
     for document in documents:
-        parts += [document[at : at + span] for at in range(0, len(document), span)] if isinstance(document, str) else [document]
+        parts += (
+            [document[at : at + span] for at in range(0, len(document), span)]
+            if isinstance(document, str)
+            else [document]
+        )
     rng.shuffle(parts)
     samples: list[list[int]] = []
     current: list[int] = []
@@ -80,5 +84,11 @@ def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) 
     given = cut_samples(documents, model.tokenizer, total, length, recipe.seed)
     own = write_samples(model, max(total - len(given), RANGE_SAMPLES), length, recipe.seed)
     pool = torch.cat([given, own])[:total]
-    source = "the model" if not documents else "your data" if len(given) == total else f"your data ({len(given)} samples) and the model"
+    source = (
+        "the model"
+        if not documents
+        else "your data"
+        if len(given) == total
+        else f"your data ({len(given)} samples) and the model"
+    )
     return Calibration(pool[:count] if count else pool, pool[count:], own, source)

@@ -8,7 +8,8 @@ from torch import Tensor
 from runtime.errors import HalfbyteError
 from runtime.products import linear
 
-NORM_CAP = 3  # no token counts as longer than this many times the median; the attention sink would swamp the rest
+NORM_CAP = 2  # no token counts as longer than this many times the median; the attention sink would swamp the rest
+MISS_CAP = 1.5  # likewise for what a fit tries to predict, which makes it a robust regression
 CHUNK = 1024
 PIVOTS = 64
 
@@ -23,10 +24,17 @@ class Feedback:
     band: int  # this many consecutive channels are rounded at once
 
 
+def caps(rows: Tensor, cap: float) -> Tensor:
+    """Factors [tokens, 1] that shorten each row to at most `cap` times the median length."""
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).float().clamp_min(1e-20)
+    return (cap * lengths.median() / lengths).clamp_max(1)
+
+
 def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The means over tokens of x x^T and of miss x^T, for inputs [tokens, in] and misses [tokens, any]."""
-    lengths = torch.linalg.vector_norm(inputs, dim=1, keepdim=True).float().clamp_min(1e-20)
-    weights = (NORM_CAP * lengths.median() / lengths).clamp_max(1) / len(inputs) ** 0.5
+    weights = caps(inputs, NORM_CAP) / len(inputs) ** 0.5
+    if misses is not None:
+        misses = misses * (weights * caps(misses, MISS_CAP))
     width, half = inputs.shape[1], inputs.shape[1] // 2
     gram = torch.zeros(width, width, device=inputs.device)
     cross = None if misses is None else gram.new_zeros(misses.shape[1], width)
@@ -36,7 +44,7 @@ def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | Non
         gram[:half] += linear(x[:half], x)
         gram[half:, half:] += linear(x[half:], x[half:])
         if misses is not None and cross is not None:
-            cross += linear((misses[rows] * weights[rows]).T.contiguous(), x)
+            cross += linear(misses[rows].T.contiguous(), x)
     gram[half:, :half] = gram[:half, half:].T
     return gram, cross
 

@@ -72,7 +72,10 @@ class Pass:
         theirs = theirs + batched(exact.self_attn, expected, view)
         ours = ours + self.writer(attention.o_proj, batched(attention.mix, normed, view), theirs - ours)
 
-        expected, normed = batched(exact.post_attention_layernorm, theirs), batched(block.post_attention_layernorm, ours)
+        expected, normed = (
+            batched(exact.post_attention_layernorm, theirs),
+            batched(block.post_attention_layernorm, ours),
+        )
         self.readers([mlp.gate_proj, mlp.up_proj], normed, expected)
         theirs = theirs + batched(exact.mlp, expected)
         ours = ours + self.writer(mlp.down_proj, batched(mlp.mix, normed), theirs - ours)
@@ -108,7 +111,7 @@ class Pass:
         name, costs = self.names[layer], columns.costs / columns.costs.mean()
         grid, rows, wanted = self.plan[name], None, matrix
         weight = self.solver.solve(matrix, grid, costs)
-        if (self.effort.refined or self.solver.compensates) and grid.bits < 8:
+        if self.effort.refined or self.solver.compensates:
             if (outputs := self.hessians.get(name)) is not None:
                 order = (outputs.diagonal() * weight.scales.mean(1).square()).argsort(descending=True, stable=True)
                 hessian = damped(outputs + ROW_DAMPING * outputs.diagonal().diag(), 0)

@@ -16,7 +16,7 @@ def argument(option: Field[Any]) -> dict[str, Any]:
     """argparse's settings for one field of the recipe."""
     settings = {key: value for key, value in option.metadata.items() if key not in ("group", "flags", "least")}
     kind = get_args(option.type)[0] if isinstance(option.type, types.UnionType) else option.type
-    if option.default not in (None, (), False) or option.default is not False and option.default == 0:
+    if option.default not in (None, ()) and option.default is not False:
         settings["help"] += f" (default: {'on' if option.default is True else option.default})"
     if kind is bool:
         return settings | {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
@@ -40,8 +40,9 @@ def parser() -> cli.Parser:
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
-    given = {option.name: getattr(args, option.name) for option in fields(Recipe) if option.name in args}
-    recipe = Recipe(**{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()})
+    given: dict[str, Any] = {option.name: getattr(args, option.name) for option in fields(Recipe) if option.name in args}
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    recipe = Recipe(**given)
     if args.qnn and recipe.scheme.backend != "qnn":
         raise Refusal(f"-qmode {recipe.quantization_mode} does not run on QNN. With --qnn, use 16a4w or 16a8w.")
     return recipe

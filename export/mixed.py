@@ -38,11 +38,18 @@ def promotions(decoder: Decoder, plan: Plan, losses: dict[str, float], recipe: R
         if name in fixed or plan[name].bits == 8:
             continue
         ladder = [plan[name], target_grid(recipe, 8, None)]
-        if not plan[name].group_size and layer.shape[1] % BLOCK == 0 and (recipe.soc.has_blocks or not recipe.scheme.backend):
+        if (
+            not plan[name].group_size
+            and layer.shape[1] % BLOCK == 0
+            and (recipe.soc.has_blocks or not recipe.scheme.backend)
+        ):
             ladder.insert(1, target_grid(recipe, 4, BLOCK))
         errors = [error(layer, grid) for grid in ladder]
-        rungs = [(grid, losses[name] * e / errors[0], grid.size(*layer.shape)) for grid, e in zip(ladder, errors, strict=True)]
-        grid, loss, size = rungs[0]
+        rungs = [
+            (grid, losses[name] * e / errors[0], grid.size(*layer.shape))
+            for grid, e in zip(ladder, errors, strict=True)
+        ]
+        _, loss, size = rungs[0]
         while higher := [Promotion(name, g, loss - less, more - size) for g, less, more in rungs if more > size]:
             best = max(higher, key=lambda step: step.gain / step.cost)
             found.append(best)
@@ -53,7 +60,9 @@ def promotions(decoder: Decoder, plan: Plan, losses: dict[str, float], recipe: R
 def check_size(decoder: Decoder, plan: Plan, recipe: Recipe) -> None:
     smallest = file_bytes(decoder, plan, recipe) / 1e6
     if recipe.target_size and smallest > recipe.target_size:
-        raise Refusal(f"The file takes about {smallest:.1f} MB with nothing promoted. Raise --target-size, or add --head-bits 4.")
+        raise Refusal(
+            f"The file takes about {smallest:.1f} MB with nothing promoted. Raise --target-size, or add --head-bits 4."
+        )
 
 
 def within_size(decoder: Decoder, plan: Plan, steps: list[Promotion], recipe: Recipe) -> Plan:

@@ -19,8 +19,7 @@ from export.quantize import quantize
 from export.recipe import Recipe
 from export.userdata import Document
 from export.verify import verify
-from runtime import bundle, defaults
-from runtime import activations
+from runtime import activations, bundle, defaults
 from runtime.checkpoint import record
 from runtime.checkpoint.load import check_context, load_config, load_model
 from runtime.checkpoint.source import canonical, locate
@@ -46,9 +45,13 @@ def export(recipe: Recipe) -> tuple[Path, Manifest]:
                 library_folder()
             documents, source = user_documents(recipe), locate(recipe.model, weights=False)
             if bundle.is_bundle(source):
-                raise Refusal(f"{recipe.model} is a bundle. To lower it again, give --model {source / bundle.QUANTIZED}.")
+                raise Refusal(
+                    f"{recipe.model} is a bundle. To lower it again, give --model {source / bundle.QUANTIZED}."
+                )
             config = load_config(source)
-            context = recipe.max_seq_len or record.calibrated_context(source) or min(defaults.CONTEXT, config.max_positions)
+            context = (
+                recipe.max_seq_len or record.calibrated_context(source) or min(defaults.CONTEXT, config.max_positions)
+            )
             check_context(config, context)
             recipe.prefill(context)
             text = windows(load_tokenizer(source), recipe.text, context, recipe.limit)
@@ -99,7 +102,9 @@ def reuse(model: Model, recipe: Recipe, documents: list[Document]) -> Model:
         return model
     for name, weight in quantized_weights(model.decoder).items():
         if not qnn.runs(weight.grid, recipe.soc):
-            raise Refusal(f"{name} is {weight.grid}, which {recipe.soc.model} cannot run. Quantize the float model again.")
+            raise Refusal(
+                f"{name} is {weight.grid}, which {recipe.soc.model} cannot run. Quantize the float model again."
+            )
     usable = (recipe.kv_bits,) if recipe.kv_bits else (8, 16) if recipe.soc.has_wide_matmul else (8,)
     if cache_bits(model) not in usable or documents:
         with stage("Activation ranges"):
@@ -128,6 +133,7 @@ def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
         with stage("Compiling"):
             program = build_program(model, prefill)
             phone = stack.enter_context(Compilation(program, soc.model, work / bundle.PHONE_PTE, soc.shares_weights))
+            mismatch = tokens.native_mismatch(work, model.tokenizer)
             if recipe.verify:
                 host = stack.enter_context(Compilation(program, soc.model, work / bundle.EMULATOR_PTE, False))
                 host.wait()
@@ -143,7 +149,7 @@ def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
             "ops_sha256": program.fingerprint,
             "traffic": compiled.traffic,
             "runner_version": tokens.runner_version(model.tokenizer),
-            "tokenizer_mismatch": tokens.native_mismatch(work, model.tokenizer),
+            "tokenizer_mismatch": mismatch,
         }
     if recipe.verify:
         with stage("Verifying on the emulator"), QnnEngine(work / bundle.EMULATOR_PTE) as engine:

@@ -22,7 +22,8 @@ def target_grid(recipe: Recipe, bits: int, group_size: int | None) -> Grid:
 
 def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
     """The layers that the user fixed. A later pin wins."""
-    names, plan = [name for name in weighted(decoder) if name != EMBEDDING], {}
+    names = [name for name in weighted(decoder) if name != EMBEDDING]
+    plan: Plan = {}
     for match in filter(None, map(PIN.fullmatch, recipe.pin)):
         pattern, bits, group = match.groups()
         found = [name for name in names if fnmatchcase(f".{name}", f"*.{pattern.removeprefix('model.')}")]
@@ -40,7 +41,9 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     plan |= pinned(decoder, recipe)
     for name, grid in plan.items():
         if (inputs := layers[name].shape[1]) % (grid.group_size or 1):
-            raise Refusal(f"{name} has {inputs} inputs, which groups of {grid.group_size} do not divide. Try another size.")
+            raise Refusal(
+                f"{name} has {inputs} inputs, which groups of {grid.group_size} do not divide. Try another size."
+            )
     return plan
 
 

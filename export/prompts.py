@@ -3,18 +3,21 @@
 import random
 
 TOPICS = (
-    "the Roman Empire|photosynthesis|jazz|the stock market|volcanoes|chess|the French Revolution|black holes|"
-    "vaccines|football|climate change|the printing press|sourdough bread|machine learning|Antarctica|opera|"
-    "the human heart|railways|poetry|electric cars|ancient Egypt|prime numbers|whales|the Olympic Games|inflation|"
-    "Buddhism|film making|earthquakes|the internet|gardening|the Second World War|DNA|architecture|elections|"
-    "the Moon|rock music|Japan|contract law|video games|rivers|sleep|the navy|Shakespeare|hurricanes|databases|"
-    "baseball|medieval castles|television|Brazil|chemistry|migration|cricket|painting|aircraft|India|dinosaurs"
-).split("|")
+    "the Roman Empire", "photosynthesis", "jazz", "the stock market", "volcanoes", "chess", "the French Revolution",
+    "black holes", "vaccines", "football", "climate change", "the printing press", "sourdough bread",
+    "machine learning", "Antarctica", "opera", "the human heart", "railways", "poetry", "electric cars",
+    "ancient Egypt", "prime numbers", "whales", "the Olympic Games", "inflation", "Buddhism", "film making",
+    "earthquakes", "the internet", "gardening", "the Second World War", "DNA", "architecture", "elections",
+    "the Moon", "rock music", "Japan", "contract law", "video games", "rivers", "sleep", "the navy", "Shakespeare",
+    "hurricanes", "databases", "baseball", "medieval castles", "television", "Brazil", "chemistry", "migration",
+    "cricket", "painting", "aircraft", "India", "dinosaurs",
+)  # fmt: skip
 
 JOBS = (
-    "sort a list|parse a date|read a CSV file|reverse a string|find the largest number|count words|"
-    "search a tree|download a page|multiply matrices|validate an email address|merge two dictionaries|cache results"
-).split("|")
+    "sort a list", "parse a date", "read a CSV file", "reverse a string", "find the largest number", "count words",
+    "search a tree", "download a page", "multiply matrices", "validate an email address", "merge two dictionaries",
+    "cache results",
+)  # fmt: skip
 
 PROSE = (
     "The history of {topic}",

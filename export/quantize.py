@@ -92,7 +92,12 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
         "transforms": transforms,
         "calibration": {"source": calibration.source, "tokens": calibration.samples.numel()},
         "stages": ladder.rungs,
-        "grids": Counter(str(layer.quantized.grid) for block in decoder.blocks for layer in weighted(block).values() if layer.quantized),
+        "grids": Counter(
+            str(layer.quantized.grid)
+            for block in decoder.blocks
+            for layer in weighted(block).values()
+            if layer.quantized
+        ),
     }
     return replace(quantized, history=history)
 
@@ -107,7 +112,10 @@ def fit(model: Model, plan: Plan, calibration: Calibration, recipe: Recipe, ladd
             hessians = output_hessians(exact, samples[:gradient_samples], recipe.seed)
 
     def held_out_kl(decoder: Decoder) -> float:
-        return score(EagerEngine(decoder), calibration.held_out.tolist(), EagerEngine(exact), len(model.tokenizer)).kl or 0.0
+        return (
+            score(EagerEngine(decoder), calibration.held_out.tolist(), EagerEngine(exact), len(model.tokenizer)).kl
+            or 0.0
+        )
 
     def solve(grids: Plan) -> Solution:
         return Pass(exact, grids, recipe, hessians).run(samples[: recipe.calibration_samples or effort.layer_samples])
@@ -115,7 +123,10 @@ def fit(model: Model, plan: Plan, calibration: Calibration, recipe: Recipe, ladd
     with stage("Weights"):
         solution = solve(plan)
         rounding = "transforms and compensated rounding" if effort.refined else recipe.solver
-        ladder.add(f"{rounding}, then {recipe.solver}" if effort.refined and SOLVERS[recipe.solver].tune else rounding, solution.decoder)
+        ladder.add(
+            f"{rounding}, then {recipe.solver}" if effort.refined and SOLVERS[recipe.solver].tune else rounding,
+            solution.decoder,
+        )
 
     def attempt(grids: Plan | None) -> float:
         """The KL of the whole model, activations included, after solving for these grids."""
@@ -130,9 +141,13 @@ def fit(model: Model, plan: Plan, calibration: Calibration, recipe: Recipe, ladd
         with stage("Mixed precision"):
             steps = mixed.promotions(exact, plan, solution.losses, recipe)
             if recipe.target_kl:
-                kl = mixed.within_kl(plan, steps, sum(solution.losses.values()), attempt(None), recipe.target_kl, attempt)
+                kl = mixed.within_kl(
+                    plan, steps, sum(solution.losses.values()), attempt(None), recipe.target_kl, attempt
+                )
                 if kl > recipe.target_kl:
-                    raise CheckFailed(f"KL is {kl:.4f} with every layer promoted, so --target-kl {recipe.target_kl} is out of reach.")
+                    raise CheckFailed(
+                        f"KL is {kl:.4f} with every layer promoted, so --target-kl {recipe.target_kl} is out of reach."
+                    )
             else:
                 solution = solve(mixed.within_size(exact, plan, steps, recipe))
             ladder.add("mixed precision", solution.decoder)

@@ -51,12 +51,16 @@ class Recipe:
     act_order: bool = option(True, ROUNDING, "round the columns that matter most first")
     damping: float = option(0.05, ROUNDING, "added to the Hessian's diagonal, as a share of its mean", least=0)
     block_size: int = option(32, ROUNDING, "columns between updates; changes only the speed", least=1)
-    static_groups: bool = option(True, ROUNDING, "keep the first group scales; if not, fit them to the compensated weights and round again")
+    static_groups: bool = option(
+        True, ROUNDING, "keep the first group scales; if not, fit them to the compensated weights and round again"
+    )
 
     iterations: int = option(200, AUTOROUND, "steps for each block", least=1)
     rounding_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
     scale_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
-    quantized_inputs: bool = option(True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'")
+    quantized_inputs: bool = option(
+        True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'"
+    )
 
     text: Path | None = option(None, CHECKS, "UTF-8 text for the eager check (default: a built-in one)")
     limit: int | None = option(None, CHECKS, "check only the first N windows", least=1)

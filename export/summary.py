@@ -13,7 +13,10 @@ from runtime import bundle
 def quality(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
     check, text = manifest["check"], manifest["check"]["text"]
     yield "Reference", check["reference"]
-    yield "Perplexity", f"{text['perplexity']:.2f} (reference {text['reference_perplexity']:.2f}), on {text['tokens']} tokens"
+    yield (
+        "Perplexity",
+        f"{text['perplexity']:.2f} (reference {text['reference_perplexity']:.2f}), on {text['tokens']} tokens",
+    )
     yield "KL, top-1", f"{text['kl']:.4f}, {text['top1']:.1%}"
     if chat := check["chat"]:
         yield "On its own answers", f"KL {chat['score']['kl']:.4f}, top-1 {chat['score']['top1']:.1%}"
@@ -24,7 +27,10 @@ def quality(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "KL by stage" if index == 0 else "", f"{kl:.4f}  {name}"
     if verification := manifest.get("verification"):
         worst = max(verification["kl"].values())
-        yield "Verified", f"{verification['ran']} on the emulator: KL {worst:.5f} from eager (limit {verification['tolerance']})"
+        yield (
+            "Verified",
+            f"{verification['ran']} on the emulator: KL {worst:.5f} from eager (limit {verification['tolerance']})",
+        )
     elif "target" in manifest:
         yield "Verified", "no (--no-verify)"
 
@@ -43,7 +49,10 @@ def phone(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if decode := target["traffic"].get("kv_forward"):
         yield "Read per token", f"{decode['read_total'] / 1e6:.1f} MB (compiler estimate)"
     yield "SoC", f"{target['soc']} (HTP v{target['htp']}); not run on a phone"
-    yield "The app must ship", f"QNN runtime {target['qnn_version']} or newer, and ExecuTorch {target['executorch_version']}"
+    yield (
+        "The app must ship",
+        f"QNN runtime {target['qnn_version']} or newer, and ExecuTorch {target['executorch_version']}",
+    )
     if version := target["runner_version"]:
         yield "Stock runner", f"qnn_llama_runner --decoder_model_version {version}"
     else:

@@ -2,26 +2,34 @@
 
 from pathlib import Path
 
-from runtime.files import read_text
 from eval.text import BUILT_IN
+from runtime.errors import HalfbyteError
+from runtime.files import read_text
+from runtime.qnn.process import QnnProcess
 from runtime.tokenizer import Tokenizer
 
 # The stock runner stops at a token that it derives from --decoder_model_version, and wraps prompts to match.
 RUNNER_VERSIONS = {"<|im_end|>": "smollm2_135m", "<|eot_id|>": "llama3", "<|end|>": "phi_4_mini", "</s>": "llama2"}
 
 
-def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
-    """None if ExecuTorch's C++ tokenizer gives the same ids as the one that the model was checked with."""
+def native_ids(path: Path, passages: list[str]) -> list[list[int]]:
     from pytorch_tokenizers import CppHFTokenizer
 
     native = CppHFTokenizer()
+    native.load(str(path))
+    return [native.encode(passage, 0, 0) for passage in passages]
+
+
+def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
+    """None if ExecuTorch's C++ tokenizer gives the same ids as the one that the model was checked with."""
+    passages = read_text(BUILT_IN).split("\n\n")
     try:
-        native.load(str(folder / "tokenizer.json"))
-        lines = read_text(BUILT_IN).split("\n\n")
-        differing = sum(native.encode(line, 0, 0) != tokenizer.encode(line) for line in lines)
-    except RuntimeError as error:
-        return f"ExecuTorch's C++ tokenizer cannot use tokenizer.json ({error})"
-    return f"ExecuTorch's C++ tokenizer gives other ids for {differing} of {len(lines)} test passages" if differing else None
+        with QnnProcess() as process:  # like QNN, it prints to the C streams and can abort
+            found = process.call(f"{__name__}:native_ids", folder.resolve() / "tokenizer.json", passages)
+    except HalfbyteError:
+        return "ExecuTorch's C++ tokenizer cannot load tokenizer.json"
+    wrong = sum(ids != tokenizer.encode(passage) for ids, passage in zip(found, passages, strict=True))
+    return f"ExecuTorch's C++ tokenizer gives other ids for {wrong} of {len(passages)} passages" if wrong else None
 
 
 def runner_version(tokenizer: Tokenizer) -> str | None:

@@ -31,7 +31,7 @@ class Verification:
 
 
 def verify(model: Model, compiled: Engine, chunk: int) -> Verification:
-    """Two prefill chunks, so that one reads the cache; then decode steps, which read prefill's entries and their own."""
+    """Two prefill chunks, so that one reads the cache; then decode steps, which read both methods' entries."""
     steps = min(DECODE_STEPS, chunk)
     length = min(2 * chunk + steps, compiled.context)
     tokens = (windows(model.tokenizer, None, length, 1)[0] * length)[:length]

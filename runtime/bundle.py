@@ -29,7 +29,9 @@ def sha256(path: Path) -> str:
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
     """Seal a finished folder: the manifest lists every other file in it."""
-    files = {name: {"bytes": (folder / name).stat().st_size, "sha256": sha256(folder / name)} for name in files_in(folder)}
+    files = {
+        name: {"bytes": (folder / name).stat().st_size, "sha256": sha256(folder / name)} for name in files_in(folder)
+    }
     manifest = {"format_version": FORMAT_VERSION, **content, "files": files}
     write_json(folder / MANIFEST, manifest)
     return manifest

@@ -46,7 +46,7 @@ def quiet() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system and faults it in again, which can take longer than the arithmetic."""
+    """glibc returns each large tensor to the system and faults it in again, which can outlast the arithmetic."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 20)

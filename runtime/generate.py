@@ -32,7 +32,9 @@ def command(args: argparse.Namespace) -> None:
         for text in stream(tokenizer, prompt, generate(engine, tokenizer, prompt, args.max_new_tokens)):
             print(text, end="", flush=True)
         print(flush=True)
-        where = "in eager mode" if isinstance(engine, EagerEngine) else "on the emulator, which is far slower than a phone"
+        where = (
+            "in eager mode" if isinstance(engine, EagerEngine) else "on the emulator, which is far slower than a phone"
+        )
         full = " The context is full." if engine.position == engine.context else ""
         print(f"{engine.position} tokens read in {time.perf_counter() - began:.1f} s {where}.{full}", file=sys.stderr)
 

@@ -1,8 +1,15 @@
 """Tiny checkpoints, written by Transformers, with logits peaked enough that a fault shows."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from export.calibration import user_documents
+from export.quantize import quantize
+from export.recipe import Recipe
+from runtime.checkpoint.load import load_model
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>"]
 TEMPLATE = (
@@ -66,3 +73,53 @@ def transformers_logits(folder, tokens):
 
 def random_tokens(*shape, seed=0):
     return torch.randint(len(SPECIAL), TOKENS, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def write_tasks(folder, count=6):
+    """lm-eval tasks over local data, one of each output type."""
+    for split in ("train", "test"):
+        rows = [
+            {"q": f"{split} {n}", "label": n % 2, "page": f"Page {n} says {'more and ' * 9 * n}ends."}
+            for n in range(count)
+        ]
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    files = {split: str(folder / f"{split}.jsonl") for split in ("train", "test")}
+    tasks = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "training_split": "train",
+            "doc_to_text": "{{q}}?",
+            "doc_to_choice": ["no", "yes"],
+            "doc_to_target": "label",
+            "metric_list": [{"metric": "acc"}, {"metric": "brier_score"}],
+        },
+        "rolling": {
+            "output_type": "loglikelihood_rolling",
+            "doc_to_text": "",
+            "doc_to_target": "page",
+            "metric_list": [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}],
+        },
+        "writing": {
+            "output_type": "generate_until",
+            "doc_to_text": "{{q}}:",
+            "doc_to_target": "q",
+            "generation_kwargs": {"until": ["e"], "max_gen_toks": 12, "do_sample": False},
+            "metric_list": [{"metric": "exact_match"}],
+        },
+    }
+    for name, task in tasks.items():
+        common = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": files}, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(json.dumps(common | task))
+
+
+def quantized(source, context=64, **options):
+    """A model through the quantizer, with little calibration."""
+    recipe = Recipe(model=str(source), **{"effort": "quick", "calibration_samples": 16} | options)
+    return quantize(load_model(str(source), context), recipe, user_documents(recipe), random_tokens(context).tolist())
+
+
+def kl_from(source, model):
+    """Mean KL from the float checkpoint, as Transformers runs it, over the tokenizer's rows."""
+    tokens = random_tokens(8, model.decoder.context, seed=99)
+    p, q = (x[..., :TOKENS].log_softmax(-1) for x in (transformers_logits(source, tokens), model.decoder(tokens)))
+    return torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum").item() / tokens.numel()

@@ -13,7 +13,7 @@ Range = tuple[float, float]
 BITS = 16
 # Other text reaches further than the calibration text did. At 16 bits, this much room costs under one bit.
 HEADROOM = 1.5
-# The matrix unit drops the low byte of its zero-point correction, which biases every output. Such a zero point has none.
+# The matrix unit rounds its zero-point correction to 256 steps, which offsets each channel unless this divides it.
 ZERO_ALIGNMENT = 256
 # A hidden position must score this far below any visible one: e^-20 is zero in 16 bits, even summed over 4096.
 HIDDEN_BY = 20.0

@@ -154,7 +154,7 @@ def concatenate(site: Site, parts: list[Tensor], dim: int = 0) -> Tensor:
     return site.add("Concat", list(parts), parts[0].quantization, axis=np.uint32(dim % len(site.shape)))
 
 
-VISITORS: dict[Any, Callable[..., Tensor]] = {
+VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     torch.ops.halfbyte.tap.default: tap,
     aten.linear.default: linear,
     aten.embedding.default: embedding,

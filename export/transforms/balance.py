@@ -53,7 +53,10 @@ def balance_values(decoder: Decoder, generator: torch.Generator) -> None:
         v = block.self_attn.v_proj.weight.reshape(heads, dim, -1)
         o = block.self_attn.o_proj.weight.reshape(decoder.config.dim, heads, -1, dim).transpose(0, 1).flatten(1, 2)
         made, used = ((m @ m.mT).double() for m in (v, o.mT))
-        made, used = (gram / gram.norm(dim=(1, 2), keepdim=True).clamp_min(1e-30) + 1e-4 * torch.eye(dim).to(gram) for gram in (made, used))
+        made, used = (
+            gram / gram.norm(dim=(1, 2), keepdim=True).clamp_min(1e-30) + 1e-4 * torch.eye(dim).to(gram)
+            for gram in (made, used)
+        )
         root, inverse_root = power(made, 0.5), power(made, -0.5)
         bases = power(inverse_root @ power(root @ used @ root, 0.5) @ inverse_root, 0.5).float()
         rotations = torch.stack([random_rotation(dim, generator) for _ in range(heads)]).to(v.device)

@@ -68,5 +68,7 @@ def take_weights(config: ModelConfig, tensors: dict[str, Tensor]) -> dict[str, Q
             zeros = unpack_from_int32(zeros, args.num_bits, scales.shape, packed_dim=0)
         # The format has no word for LPBQ, but the scales show it.
         lpbq = bool(args.group_size) and args.symmetric and torch.equal(torch.mul(*lpbq_parts(scales)), scales)
-        weights[name] = QuantizedWeight(Grid(args.num_bits, args.group_size, lpbq, args.symmetric), codes, scales, zeros)
+        weights[name] = QuantizedWeight(
+            Grid(args.num_bits, args.group_size, lpbq, args.symmetric), codes, scales, zeros
+        )
     return weights

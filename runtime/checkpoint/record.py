@@ -17,7 +17,13 @@ FORMAT_VERSION = 1
 
 def write(folder: Path, model: Model) -> None:
     ranges = {name: astuple(encoding) for name, encoding in encodings(model.decoder).items()}
-    content = {"origin": model.origin, "context": model.decoder.context, "history": model.history, "spikes": spikes(model.decoder), "ranges": ranges}
+    content = {
+        "origin": model.origin,
+        "context": model.decoder.context,
+        "history": model.history,
+        "spikes": spikes(model.decoder),
+        "ranges": ranges,
+    }
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
 

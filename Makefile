@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: install demo test lint
+
+install: $(READY)
+
+# torch goes first, so that no other package chooses its build.
+$(READY): requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock torch
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python -m export.llama -qmode 16a4w-hqq --max_seq_len 512 -o out/demo
+	$(BIN)/python -m runtime.generate out/demo --chat --prompt "What is the capital of France?" --max_new_tokens 24
+
+test: $(READY)
+	$(BIN)/python -m pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

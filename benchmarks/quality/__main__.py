@@ -1,0 +1,95 @@
+"""Our solvers and efforts beside auto-round and llmcompressor, on the same grid and calibration text.
+
+    python -m benchmarks.quality --text FILE --out FOLDER [--peers PYTHON] [RUN ...]
+
+A run that FOLDER already holds is not repeated. Our rows have activations, cache, head and embedding
+quantized. The peers' rows quantize the decoder's weights only, which favours them.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from eval.evaluate import evaluate
+from export.modes import EFFORTS
+from export.plan import bits_per_weight
+from export.selftext import write_samples
+from runtime import cli, defaults
+from runtime.checkpoint.load import load_model
+from runtime.layers import weighted
+from runtime.weights import Grid
+
+CONTEXT, WINDOWS = 512, 8
+OURS = {
+    "rtn-none": "-qmode 16a4w-rtn --effort none",
+    "hqq-none": "--effort none",
+    "gptq-none": "-qmode 16a4w-gptq --effort none",
+    "autoround-none": "-qmode 16a4w-autoround --effort none",
+    "quick": "--effort quick",
+    "standard": "",
+    "seed-1": "--seed 1",
+    "seed-2": "--seed 2",
+    "max": "--effort max",
+    "head-4": "--head-bits 4",
+    "blocks-32": "-G 32",
+    "target-kl": "--target-kl 0.04",
+    "16a8w": "-qmode 16a8w",
+}
+PEERS = ("auto-round", "llmcompressor", "llmcompressor-rotated")
+
+
+def ours(name, args):
+    folder = args.out / name
+    if not folder.exists():
+        flags = ["--model", args.model, "--max_seq_len", str(CONTEXT), "--max-kl", "9", "--eval-only", "-o", folder]
+        subprocess.run(
+            [sys.executable, "-m", "export.llama", *flags, *OURS[name].split()], check=True, stdout=sys.stderr
+        )
+    manifest = json.loads((folder / "manifest.json").read_text())
+    return folder / "quantized", manifest["bits_per_weight"], manifest["seconds"]["Total"]
+
+
+def peer(name, args):
+    folder, samples, model = args.out / name, args.out / "samples.pt", load_model(args.model, CONTEXT)
+    if not (folder / "seconds.json").exists():
+        if not samples.exists():
+            torch.save(write_samples(model, EFFORTS["max"].layer_samples, 256, seed=0), samples)
+        script = [Path(__file__).with_name("peers.py"), name, args.model, samples, folder]
+        subprocess.run([args.peers, *script, "--iterations", str(args.iterations)], check=True, stdout=sys.stderr)
+    bits = bits_per_weight(model.decoder, dict.fromkeys(weighted(model.decoder), Grid(4)))
+    return folder, bits, json.loads((folder / "seconds.json").read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="*", help=f"default: all of {', '.join([*OURS, *PEERS])}")
+    parser.add_argument(
+        "--text", type=Path, nargs="+", required=True, help="KL is given on each, perplexity on the first"
+    )
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", default=defaults.MODEL)
+    parser.add_argument("--peers", help="the python of an environment with auto-round and llmcompressor")
+    parser.add_argument("--iterations", type=int, default=200, help="for auto-round")
+    args = parser.parse_args()
+    cli.quiet()
+    cli.keep_freed_memory()
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    rows = {}
+    for name in args.runs or [*OURS, *(PEERS if args.peers else ())]:
+        source, bits, seconds = (peer if name in PEERS else ours)(name, args)
+        scores = [evaluate(str(source), text, CONTEXT, WINDOWS, args.model) for text in args.text]
+        rows[name] = scores[0].kl
+        kls = " | ".join(f"{score.kl:.4f}" for score in scores)
+        print(f"| {name} | {kls} | {scores[0].perplexity:.2f} | {bits:.2f} | {seconds:.0f} |", flush=True)
+    if theirs := [kl for name, kl in rows.items() if name in PEERS]:
+        for name in OURS.keys() & rows.keys():
+            print(f"{name}: {rows[name] / min(theirs):.2f} of the best peer's KL")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,169 @@
+"""The real compiler and the real emulator, on tiny models."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
+from executorch.exir._serialize._program import deserialize_pte_binary
+
+import tiny
+from backends.qnn import visitors
+from backends.qnn.lower import Compilation, build_program
+from backends.qnn.socs import SOCS, find_soc
+from export.activations import quantize_activations
+from export.calibration import gather
+from export.recipe import Recipe
+from export.verify import verify
+from runtime.activations import spikes
+from runtime.checkpoint.load import load_model
+from runtime.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.qnn.engine import QnnEngine
+from runtime.weights import QuantizedWeight
+
+CHUNK = 16
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return tiny.quantized(checkpoint)
+
+
+def compile_program(program, path, soc="SM8650"):
+    with Compilation(program, soc, path, shared_weights=False) as compilation:
+        compilation.wait()
+    return path
+
+
+def verified(model, program, folder):
+    with QnnEngine(compile_program(program, folder / "test.pte")) as engine:
+        return verify(model, engine, CHUNK)
+
+
+def test_each_method_is_one_delegate_call_in_the_stock_contract(bundle):
+    program = deserialize_pte_binary((bundle[0] / "model.pte").read_bytes()).program
+    plans = {plan.name: plan for plan in program.execution_plan}
+    for method, n in (("kv_forward", 1), ("prefill_forward", 64)):
+        plan = plans[method]
+        assert [type(step.instr_args).__name__ for step in plan.chains[0].instructions] == ["DelegateCall"]
+        ports = [plan.values[index].val for index in plan.inputs + plan.outputs]
+        inputs = [[1, n], [1, 1, n, 160], [1, n], *[[1, 2, 32, 160 - n]] * 2, *[[1, 2, 160 - n, 32]] * 2]
+        assert [port.sizes for port in ports] == [*inputs, [1, n, 288], *[[1, 2, 32, n]] * 2, *[[1, 2, n, 32]] * 2]
+        kinds = ["INT", "UINT16", "INT", *["BYTE"] * 4, "UINT16", *["BYTE"] * 4]
+        assert [port.scalar_type.name for port in ports] == kinds
+        assert all(port.allocation_info is None for port in ports)
+    assert {"get_n_layers", "get_logits_scale", "get_logits_zero_point", "get_kv_io_bit_width"} <= plans.keys()
+    assert len({d.data for d in program.backend_delegate_data}) == 1
+
+
+def test_the_main_job_matches_eager_on_the_emulator(bundle):
+    """Its chunks are 64 tokens, and the compiler tiles by 32."""
+    verification = bundle[1]["verification"]
+    assert len(verification["kl"]) == 3 and max(verification["kl"].values()) < 0.002
+
+
+def test_a_cache_has_one_encoding_in_and_out_of_both_methods(model):
+    graphs = build_program(model, CHUNK).graphs.values()
+    for index in range(4):
+        ports = [port for graph in graphs for port in (graph.inputs[3 + index], graph.outputs[1 + index])]
+        assert len({(port.quantization.scales[0], port.quantization.zero) for port in ports}) == 1
+    for graph in graphs:
+        assert graph.inputs[1].quantization.zero == 65535
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantization_mode": "16a8w", "kv_bits": 16},
+        {
+            "group_size": 32,
+            "head_bits": 4,
+            "embedding_bits": 4,
+            "pin": ("*.v_proj=8", "*.0.*.o_proj=4", "*.q_proj=4g16"),
+        },
+    ],
+    ids=["8-bit weights and a 16-bit cache", "blocks and mixed precision"],
+)
+def test_other_grids_match_eager(checkpoint, tmp_path, options):
+    model = tiny.quantized(checkpoint, **options)
+    assert max(verified(model, build_program(model, CHUNK), tmp_path).kl.values()) < 0.002
+
+
+def test_a_spiking_channel_takes_the_side_path(checkpoint, tmp_path):
+    model, recipe = tiny.quantized(checkpoint, group_size=32), Recipe(kv_bits=16)
+    gate = model.decoder.layers[1].mlp.gate_proj
+    gate.bias[5] = 60.0
+    quantize_activations(model, gather(model, recipe, [], 0), recipe)
+    assert [5 in channels for channels in spikes(model.decoder)] == [False, True]
+    assert max(verified(model, build_program(model, CHUNK), tmp_path).kl.values()) < 0.002
+
+
+def test_the_graph_floors_padding_rows(bundle, checkpoint):
+    tokens = tiny.random_tokens(64)
+    assert (tiny.transformers_logits(checkpoint, tokens[None]).argmax(-1) >= tiny.TOKENS).any()
+    with QnnEngine(bundle[0] / "emulator.pte") as engine:
+        logits = engine.feed(tokens.tolist())
+    assert logits[:, tiny.TOKENS :].max() < logits[:, : tiny.TOKENS].min()
+
+
+def tensors(program, part):
+    return {t for graph in program.graphs.values() for op in graph.ops for t in op.inputs if part in t.name}
+
+
+def corrupt_scale(program):
+    for tensor in tensors(program, "layers.1.mlp.down_proj.weight"):
+        tensor.quantization = replace(tensor.quantization, scales=tensor.quantization.scales * 2)
+
+
+def shallow_mask(program):
+    for graph in program.graphs.values():
+        mask = graph.inputs[1]
+        mask.quantization = replace(mask.quantization, scales=mask.quantization.scales / 50)
+
+
+def backward_rope(program):
+    for tensor in tensors(program, "positions.k_sin"):
+        if tensor.data is not None:
+            tensor.data = np.roll(tensor.data, tensor.shape[1] // 2, axis=1)
+
+
+@pytest.mark.parametrize("fault", [corrupt_scale, shallow_mask, backward_rope])
+def test_verification_catches_a_fault(model, tmp_path, fault):
+    program = build_program(model, CHUNK)
+    sound = program.fingerprint
+    fault(program)
+    assert program.fingerprint != sound
+    with pytest.raises(CheckFailed, match="does not match the eager model"):
+        verified(model, program, tmp_path).require()
+
+
+def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
+    program = build_program(model, CHUNK)
+    ops = program.graphs["kv_forward"].ops
+    next(op for op in ops if op.kind == "Softmax" and "layers.1" in op.name).params["axis"] = np.uint32(7)
+    with pytest.raises(HalfbyteError, match=r"rejects the op layers\.1\.self_attn\.attend\.softmax \(Softmax\)"):
+        compile_program(program, tmp_path / "test.pte")
+
+
+def test_an_op_without_a_visitor_is_named(model, monkeypatch):
+    monkeypatch.delitem(visitors.VISITORS, torch.ops.aten.sigmoid.default)
+    with pytest.raises(Refusal, match=r"aten\.sigmoid\.default, which layers\.0\.mlp"):
+        build_program(model, CHUNK)
+
+
+def test_the_file_holds_the_codes_and_scales_that_were_checked(bundle):
+    model = load_model(str(bundle[0] / "quantized"), 160)
+    program = build_program(model, 64)
+    assert program.fingerprint == bundle[1]["target"]["ops_sha256"]
+    (stored,) = tensors(program, "layers.0.mlp.up_proj.weight")
+    weight: QuantizedWeight = model.decoder.layers[0].mlp.up_proj.quantized
+    assert np.array_equal((stored.data[0, 0] << 4 >> 4).T, weight.codes)
+    assert np.array_equal(stored.quantization.scales, weight.scales[:, 0])
+
+
+def test_the_soc_table_is_that_of_executorch():
+    known = {chip.name: int(info.htp_info.htp_arch) for chip, info in _soc_info_table.items()}
+    assert {soc.model: soc.htp for soc in SOCS} == known
+    assert find_soc("Snapdragon 8 gen 3") == find_soc("sm8650")
+    assert find_soc("8+ Gen 1") != find_soc("8 Gen 1")

@@ -1,0 +1,50 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+from export.pipeline import export
+from export.recipe import Recipe
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+# Tiny models gain nothing from threads, and threads that spin are very slow on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+    logging.disable(logging.NOTSET)  # commands silence logging
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Has biases, and more rows than its tokenizer has tokens."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return str(tiny.write_checkpoint(folder, attention_bias=True, mlp_bias=True, vocab_size=tiny.TOKENS + 28))
+
+
+@pytest.fixture(scope="session")
+def bundle(checkpoint, tmp_path_factory):
+    """The main job on the tiny model: its folder and its manifest."""
+    folder = tmp_path_factory.mktemp("bundle") / "out"
+    return export(Recipe(model=checkpoint, output_dir=folder, max_seq_len=160, prefill_len=64, limit=4, max_kl=1))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command's `main` in this process, and returns its status, stdout and stderr."""
+
+    def run(module, *arguments):
+        capsys.readouterr()
+        status = module.main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,127 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from export import llama as cli
+from export.destination import publish, staging
+from runtime.bundle import sha256
+from runtime.checkpoint.load import load_model
+from runtime.layers import quantized_weights
+
+FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 64, "--limit", 2, "--max-kl", 2
+
+
+def test_a_whole_run_is_calm_and_ends_with_what_the_phone_needs(checkpoint, tmp_path):
+    arguments = [sys.executable, "-m", "export.llama", "--model", checkpoint, "-qmode", "16a4w-hqq", *map(str, FAST)]
+    run = subprocess.run([*arguments, "-o", tmp_path / "out"], capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    assert all(line.endswith(" s") for line in run.stderr.splitlines()), run.stderr
+    for fact in ("Perplexity", "on the emulator", "model.pte", "SM8650", "QNN runtime 2.53", "Longest prompt"):
+        assert fact in run.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_the_manifest_lists_and_hashes_every_file(bundle):
+    folder, manifest = bundle
+    assert json.loads((folder / "manifest.json").read_text())["files"] == manifest["files"]
+    assert {"model.pte", "emulator.pte", "tokenizer.json", "quantized/model.safetensors"} <= manifest["files"].keys()
+    assert all(sha256(folder / name) == entry["sha256"] for name, entry in manifest["files"].items())
+    assert manifest["target"]["tokenizer_mismatch"] is None
+    assert manifest["stop_tokens"] == [1, 3]
+
+
+def test_a_model_past_the_limit_is_not_lowered_and_its_weights_are_kept(checkpoint, tmp_path, command):
+    status, _, error = command(cli, "--model", checkpoint, *FAST, "--max-kl", 0.0001, "-o", tmp_path / "out")
+    assert status == 1 and "-G 32" in error and "out-unfinished" in error
+    assert not (tmp_path / "out").exists() and not list(tmp_path.rglob("*.pte"))
+    assert load_model(str(tmp_path / "out-unfinished" / "quantized"), 64).is_quantized
+
+
+def test_a_quantized_checkpoint_lowers_again_with_the_same_weights(bundle, tmp_path, command):
+    source = bundle[0] / "quantized"
+    arguments = "--max_seq_len", 200, "--soc-model", "8 Gen 2", "--no-verify", "--limit", 1, "--max-kl", 1
+    status, out, error = command(cli, "--model", source, *arguments, "-o", tmp_path)
+    assert status == 0 and "SM8550" in out and "Activation ranges" in error and "Weights" not in error
+    before, after = (quantized_weights(load_model(str(path), 64).decoder) for path in (source, tmp_path / "quantized"))
+    assert all(torch.equal(after[name].dequantize(), weight.dequantize()) for name, weight in before.items())
+    assert (tmp_path / "model.pte").exists() and not (tmp_path / "emulator.pte").exists()
+
+
+def test_an_earlier_bundle_is_replaced_and_a_users_file_never_is(bundle, checkpoint, tmp_path, command):
+    folder = Path(shutil.copytree(bundle[0], tmp_path / "out"))
+    arguments = "--model", checkpoint, *FAST, "--eval-only", "-o", folder
+    for name in ("notes.txt", "tokenizer.json"):
+        (folder / name).write_text("mine")
+        status, _, error = command(cli, *arguments)
+        assert status == 2 and name in error and (folder / name).read_text() == "mine"
+        (folder / name).unlink()
+    assert command(cli, *arguments)[0] == 0
+    assert not (folder / "model.pte").exists()
+
+
+def test_a_file_that_appears_during_the_run_survives(tmp_path):
+    folder = tmp_path / "out"
+    with staging(folder) as work:
+        (work / "new").touch()
+        folder.mkdir()
+        (folder / "mine").touch()
+        assert publish(work, folder) == tmp_path / "out-2"
+    assert (folder / "mine").exists() and (tmp_path / "out-2" / "new").exists()
+
+
+def test_the_default_folder_is_new_each_time(checkpoint, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert command(cli, "--model", checkpoint, "-qmode", "torchao-int4-rtn", *FAST)[0] == 0
+    name = f"{Path(checkpoint).name}-int4-rtn"
+    assert sorted(path.name for path in tmp_path.iterdir()) == [name, f"{name}-2"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["-qmode", "16a3w"], "16a4w"),
+        (["-qmode", "16a4w-awq"], "hqq"),
+        (["-qmode", "int4", "--qnn"], "16a4w"),
+        (["-qmode", "16a8w", "-G", 32], "4-bit"),
+        (["-G", 24], "blocks of 16"),
+        (["-qmode", "int4", "-G", 24], "do not divide"),
+        (["--asymmetric"], "zero points"),
+        (["--soc_model", "A17"], "SM8650"),
+        (["--soc_model", "SM8350", "-G", 32], "v69"),
+        (["--soc_model", "SM8450", "--kv-bits", 16], "v73"),
+        (["--max_seq_len", 4096], "at most 256"),
+        (["--max_seq_len", 0], "at least 8"),
+        (["--max_seq_len", 64, "--prefill_len", 40], "half"),
+        (["--max-kl", "nan"], "at least 0"),
+        (["--pin", "nothing=8"], "matches no layer"),
+        (["--pin", "v_proj"], "PATTERN=BITS"),
+        (["--target-kl", 0.1, "--target-size", 5], "not both"),
+        (["--target-size", 0.01], "with nothing promoted"),
+        (["--text", "missing.txt"], "missing.txt"),
+        (["--model", "/no/such/folder"], "neither a folder"),
+        (["--wrong"], "--wrong"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(checkpoint, tmp_path, command, arguments, named):
+    status, out, error = command(cli, "--model", checkpoint, "-o", tmp_path / "out", *arguments)
+    assert (status, out) == (2, "") and named in error and len(error.splitlines()) <= 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_imports_no_heavy_library():
+    code = "import sys, export.llama, eval.llama, runtime.generate; export.llama.parser(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "export.recipe" in loaded and not {"torch", "transformers", "numpy"} & set(loaded)
+
+
+def test_quantizing_and_checking_import_neither_executorch_nor_qnn(checkpoint, tmp_path):
+    code = "import sys, export.llama; assert not export.llama.main(sys.argv[1:]); print(*sys.modules)"
+    arguments = [sys.executable, "-c", code, "--model", checkpoint, *map(str, FAST), "--eval-only", "-o", tmp_path]
+    loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
+    assert "export.layerwise" in loaded and not {"executorch", "onnxruntime_qnn"} & set(loaded)

@@ -1,0 +1,161 @@
+import json
+
+import pytest
+import torch
+
+import tiny
+from export import activations, distill
+from export.calibration import cut_samples, gather, user_documents
+from export.recipe import Recipe
+from runtime.activations import clear
+from runtime.checkpoint.load import load_model
+from runtime.errors import CheckFailed, Refusal
+from runtime.layers import quantized_weights
+from runtime.model import fork
+from runtime.taps import Role, taps
+from runtime.weights import Grid
+
+
+def kl(checkpoint, **options):
+    return tiny.kl_from(checkpoint, tiny.quantized(checkpoint, **{"calibration_samples": 64} | options))
+
+
+@pytest.fixture(scope="module")
+def bare(checkpoint):
+    return kl(checkpoint, quantization_mode="16a4w-rtn", effort="none")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantization_mode": "16a4w-hqq", "effort": "none"},
+        {"quantization_mode": "16a4w-gptq", "effort": "none", "act_order": False, "damping": 0.01, "block_size": 128},
+        {"quantization_mode": "16a4w-gptq", "effort": "none", "group_size": 16, "static_groups": False},
+        {"quantization_mode": "16a4w-autoround", "effort": "none", "iterations": 60},
+        {"quantization_mode": "16a4w-autoround", "iterations": 20, "group_size": 32, "quantized_inputs": False},
+        {"quantization_mode": "int4-autoround", "effort": "none", "iterations": 60, "asymmetric": True},
+        {"effort": "quick"},
+        {"effort": "standard"},
+        {"effort": "max"},
+    ],
+    ids=str,
+)
+def test_solvers_and_efforts_beat_rounding_to_nearest(checkpoint, bare, options):
+    assert kl(checkpoint, **options) < bare
+
+
+def test_eight_bits_are_nearly_lossless(checkpoint):
+    assert kl(checkpoint, quantization_mode="16a8w") < 0.003
+
+
+def test_the_same_seed_gives_the_same_weights(checkpoint):
+    first, again, other = (
+        quantized_weights(tiny.quantized(checkpoint, effort="standard", seed=seed).decoder) for seed in (1, 1, 2)
+    )
+    assert all(torch.equal(again[name].dequantize(), weight.dequantize()) for name, weight in first.items())
+    assert not torch.equal(first["layers.0.mlp.up_proj"].codes, other["layers.0.mlp.up_proj"].codes)
+
+
+def test_distillation_that_does_harm_is_discarded(checkpoint, monkeypatch):
+    monkeypatch.setattr(distill, "CODE_RATE", 5.0)
+    stages = tiny.quantized(checkpoint, effort="max").history["stages"]
+    assert stages["distillation (no better, so discarded)"] == stages["transforms and compensated rounding"]
+
+
+def test_pins_and_bit_options_choose_the_grids(checkpoint):
+    model = tiny.quantized(checkpoint, pin=("mlp.*=4g32", "model.layers.1.mlp.up_proj=8"), head_bits=4)
+    grids = {name: weight.grid for name, weight in quantized_weights(model.decoder).items()}
+    assert grids["layers.0.mlp.up_proj"] == Grid(4, 32, lpbq=True) and grids["layers.1.mlp.up_proj"] == Grid(8)
+    assert grids["layers.1.self_attn.q_proj"] == grids["lm_head"] == Grid(4) and grids["embed_tokens"] == Grid(8)
+
+
+def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
+    target = kl(checkpoint, effort="standard") / 3
+    model = tiny.quantized(checkpoint, calibration_samples=64, target_kl=target, pin=("layers.0.*.q_proj=4",))
+    assert tiny.kl_from(checkpoint, model) < 1.25 * target
+    assert 0 < model.history["grids"]["8-bit per-channel"] < 13
+    assert model.decoder.layers[0].self_attn.q_proj.quantized.grid == Grid(4)
+
+
+def test_a_kl_target_out_of_reach_fails(checkpoint):
+    with pytest.raises(CheckFailed, match="out of reach"):
+        tiny.quantized(checkpoint, target_kl=1e-4)
+
+
+def test_a_size_target_is_filled_and_not_passed(checkpoint):
+    def size(**options):
+        model = tiny.quantized(checkpoint, quantization_mode="int4", **options)
+        return sum(weight.size for weight in quantized_weights(model.decoder).values())
+
+    smallest = size()
+    assert smallest + 15_000 < size(target_size=(smallest + 20_000) / 1e6) <= smallest + 20_000
+
+
+def test_the_cache_is_widened_only_when_eight_bits_cost_too_much(tmp_path):
+    model, recipe = tiny.quantized(tiny.write_checkpoint(tmp_path, attention_bias=True)), Recipe()
+    assert activations.cache_bits(model) == 8
+    attention = model.decoder.layers[0].self_attn
+    attention.v_proj.bias[0] += 150  # an outlier channel, which the output projection takes away again
+    attention.o_proj.bias -= 150 * attention.o_proj.matrix()[:, [0, 32]].sum(1)
+    activations.quantize_activations(model, gather(model, recipe, [], 0), recipe)
+    assert activations.cache_bits(model) == 16
+
+
+def test_ranges_hold_to_the_last_position_on_other_text(checkpoint):
+    decoder = tiny.quantized(checkpoint, context=256, calibration_seq_length=16).decoder
+    unrounded, seen = fork(decoder), {}
+    clear(unrounded)
+    for name, tap in taps(unrounded).items():
+        if tap.role in (Role.ACTIVATION, Role.SCORES, Role.CONSTANT, Role.LOGITS):
+            tap.register_forward_hook(lambda _tap, _inputs, x, name=name: seen.update({name: x}))
+    unrounded(tiny.random_tokens(2, 256, seed=5))
+    assert len(seen) > 40
+    for name, x in seen.items():
+        encoding = decoder.get_submodule(name).encoding
+        assert encoding.low - encoding.scale <= x.min() and x.max() <= encoding.high + encoding.scale, name
+
+
+def test_the_model_writes_plain_text_and_chat(checkpoint):
+    samples = gather(load_model(checkpoint, 64), Recipe(), [], 16).samples
+    assert samples.shape == (16, 64) and (samples[:, 0] == 0).all() and samples.max() < tiny.TOKENS
+    assert 0 < (samples[:, 1] == tiny.SPECIAL.index("<|turn|>")).sum() < 16
+
+
+def test_a_users_text_and_chats_are_calibrated_on(checkpoint, tmp_path):
+    records = [{"text": "alpha " * 30}, {"messages": [{"role": "user", "content": "beta"}]}, "gamma\u2028delta"]
+    lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+    (tmp_path / "data.jsonl").write_bytes(lines.encode("utf-8-sig"))
+    model, recipe = load_model(checkpoint, 64), Recipe(calibration_data=str(tmp_path / "data.jsonl"))
+    calibration = gather(model, recipe, user_documents(recipe), 12)
+    text = model.tokenizer.backend.decode(calibration.samples[:4].flatten()).replace("<s>", "")
+    assert all(part in text for part in ("alpha alpha", "<|turn|>user\nbeta<|done|>", "gamma\u2028delta"))
+    assert calibration.samples.shape == (12, 64) and "and the model" in calibration.source
+
+
+def test_samples_come_from_all_over_a_long_text(checkpoint):
+    tokenizer = load_model(checkpoint, 64).tokenizer
+    samples = cut_samples(["a" * 50_000 + "b" * 50_000], tokenizer, 200, 16, seed=0)
+    assert samples.shape == (200, 16)
+    assert 0.25 < (samples == tokenizer.encode("b")[0]).float().mean() < 0.75
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ('{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
+        ('{"prompt": "a"}', "line 1 must be"),
+        ("\n", "no text"),
+    ],
+)
+def test_bad_calibration_data_is_refused_by_line(tmp_path, content, named):
+    (tmp_path / "data.jsonl").write_text(content)
+    with pytest.raises(Refusal, match=named):
+        user_documents(Recipe(calibration_data=str(tmp_path / "data.jsonl")))
+
+
+def test_lm_eval_tasks_give_their_training_split(tmp_path):
+    tiny.write_tasks(tmp_path)
+    documents = user_documents(Recipe(calibration_tasks=("choice",), calibration_limit=2, include_path=tmp_path))
+    assert documents == ["train 0? no", "train 1? yes"]
+    with pytest.raises(Refusal, match="only the split that it is scored on"):
+        user_documents(Recipe(calibration_tasks=("rolling",), include_path=tmp_path))
