@@ -14,7 +14,9 @@ from runtime.model import fork
 from runtime.progress import track
 
 BATCH = 4
-CODE_RATE = 4e-3  # in steps of the grid
+# A code that flips by chance undoes the compensation around it, so each starts well away from flipping.
+PULL = 0.5
+CODE_RATE = 6e-3  # in steps of the grid
 GAIN_RATE = 3e-4  # relative
 WARM_UP = 8
 
@@ -27,7 +29,7 @@ def distill(student: Decoder, teacher: Decoder, wanted: dict[str, Tensor], sampl
     trainables = {}
     for name in list(wanted):
         if (start := layers[name].quantized) and start.grid.bits < 8:
-            trainables[name] = Trainable(start, wanted.pop(name), dtype)
+            trainables[name] = Trainable(start, wanted.pop(name).lerp(start.dequantize(), PULL), dtype)
             attach(layers[name], trainables[name])
     norms = [module for module in student.modules() if isinstance(module, Norm)]
     for norm in norms:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from export.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
 from export.modes import EFFORTS
-from export.plan import EMBEDDING, Plan
+from export.plan import EMBEDDING, HEAD, Plan
 from export.precision import fast_layers
 from export.recipe import Recipe
 from export.rounding import compensate
@@ -25,8 +25,9 @@ from runtime.progress import track
 
 BATCH_TOKENS = 1024
 # A fit to few tokens learns their noise, and the residual stream carries that through every later layer.
-RIDGE, STREAM_SHARE = 0.3, 0.5
-BANDS, ROW_DAMPING = 16, 0.2
+STREAM_SHARE = 0.5
+RIDGE, ROW_DAMPING, AT_TOKENS = 0.3, 0.2, 16384  # both shrink with the square root of the tokens
+BANDS = 24
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Pass:
     @torch.no_grad()
     def run(self, samples: Tensor) -> Solution:
         reference, decoder = self.reference, self.solution.decoder
+        self.scarcity = (AT_TOKENS / samples.numel()) ** 0.5
         tokens = samples.to(reference.norm.weight.device)
         decoder.embed_tokens.quantize(self.solver.solve(reference.embed_tokens.weight, self.plan[EMBEDDING], None))
         theirs, ours = reference.embed_tokens(tokens), decoder.embed_tokens(tokens)
@@ -81,10 +83,12 @@ class Pass:
         ours = ours + self.writer(mlp.down_proj, batched(mlp.mix, normed), theirs - ours)
 
         if self.solver.tune:
-            wanted = {layer: self.solution.wanted.pop(self.names[layer]) for layer in weighted(block).values()}
+            wanted = {layer: self.solution.wanted[self.names[layer]] for layer in weighted(block).values()}
             inputs = entering[0 if self.recipe.quantized_inputs else 1]
             self.solver.tune(block, wanted, inputs, theirs, view, self.recipe)
             ours = batched(block, entering[0], view)
+            if not self.effort.distill:
+                self.solution.wanted.clear()
         return theirs, ours
 
     def readers(self, layers: list[Linear], inputs: Tensor, expected: Tensor) -> None:
@@ -104,7 +108,7 @@ class Pass:
         gram, cross = moments(inputs.flatten(0, 1), misses.flatten(0, 1) if self.effort.refined else None)
         hessian = damped(gram, self.recipe.damping)
         order = pivot_order(hessian) if self.recipe.act_order else torch.arange(len(gram), device=gram.device)
-        fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE)))
+        fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE * self.scarcity)))
         return factor(hessian, order), fit
 
     def round(self, layer: Linear, matrix: Tensor, columns: Feedback) -> None:
@@ -114,7 +118,7 @@ class Pass:
         if self.effort.refined or self.solver.compensates:
             if (outputs := self.hessians.get(name)) is not None:
                 order = (outputs.diagonal() * weight.scales.mean(1).square()).argsort(descending=True, stable=True)
-                hessian = damped(outputs + ROW_DAMPING * outputs.diagonal().diag(), 0)
+                hessian = damped(outputs + ROW_DAMPING * self.scarcity * outputs.diagonal().diag(), 0)
                 rows = factor(hessian, order, -(-len(matrix) // BANDS))
             weight, wanted = compensate(matrix, weight, columns, rows, self.recipe.block_size)
             if grid.group_size and not self.recipe.static_groups:
@@ -124,5 +128,5 @@ class Pass:
                 error = wanted - weight.dequantize()
                 self.solution.losses[name] = (rows.costs @ error.square() @ columns.costs).item() / 2
         layer.quantize(weight)
-        if self.solver.tune or self.effort.distill:
+        if (self.solver.tune or self.effort.distill) and name != HEAD:
             self.solution.wanted[name] = wanted

@@ -40,7 +40,7 @@ def parser() -> cli.Parser:
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
-    given: dict[str, Any] = {option.name: getattr(args, option.name) for option in fields(Recipe) if option.name in args}
+    given = {name: value for name, value in vars(args).items() if name in Recipe.__dataclass_fields__}
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     recipe = Recipe(**given)
     if args.qnn and recipe.scheme.backend != "qnn":

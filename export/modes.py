@@ -32,8 +32,8 @@ class Effort:
 EFFORTS = {
     "none": Effort(64, refined=False),
     "quick": Effort(48),
-    "standard": Effort(88, gradient_samples=48),
-    "max": Effort(768, gradient_samples=192, layer_samples=256, distill=True),
+    "standard": Effort(120, gradient_samples=64),
+    "max": Effort(640, gradient_samples=256, layer_samples=384, distill=True),
 }
 
 

@@ -49,7 +49,7 @@ class Recipe:
     include_path: Path | None = option(None, DATA, "a folder of your own lm-eval task files")
 
     act_order: bool = option(True, ROUNDING, "round the columns that matter most first")
-    damping: float = option(0.05, ROUNDING, "added to the Hessian's diagonal, as a share of its mean", least=0)
+    damping: float = option(0.025, ROUNDING, "added to the Hessian's diagonal, as a share of its mean", least=0)
     block_size: int = option(32, ROUNDING, "columns between updates; changes only the speed", least=1)
     static_groups: bool = option(
         True, ROUNDING, "keep the first group scales; if not, fit them to the compensated weights and round again"

@@ -4,11 +4,14 @@ import pytest
 import torch
 
 import tiny
+from eval.metrics import score
 from export import activations, distill
 from export.calibration import cut_samples, gather, user_documents
 from export.recipe import Recipe
+from export.selftext import write_samples
 from runtime.activations import clear
 from runtime.checkpoint.load import load_model
+from runtime.engine import EagerEngine
 from runtime.errors import CheckFailed, Refusal
 from runtime.layers import quantized_weights
 from runtime.model import fork
@@ -70,9 +73,15 @@ def test_pins_and_bit_options_choose_the_grids(checkpoint):
 
 
 def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
-    target = kl(checkpoint, effort="standard") / 3
+    exact = load_model(checkpoint, 64)
+    fresh = write_samples(exact, 16, 64, seed=7).tolist()  # text like that which it measures on, but unseen
+
+    def measured(model):
+        return score(EagerEngine(model.decoder), fresh, EagerEngine(exact.decoder), tiny.TOKENS).kl
+
+    target = measured(tiny.quantized(checkpoint, calibration_samples=64, effort="standard")) / 3
     model = tiny.quantized(checkpoint, calibration_samples=64, target_kl=target, pin=("layers.0.*.q_proj=4",))
-    assert tiny.kl_from(checkpoint, model) < 1.25 * target
+    assert measured(model) < 1.25 * target
     assert 0 < model.history["grids"]["8-bit per-channel"] < 13
     assert model.decoder.layers[0].self_attn.q_proj.quantized.grid == Grid(4)
 
@@ -127,7 +136,7 @@ def test_a_users_text_and_chats_are_calibrated_on(checkpoint, tmp_path):
     (tmp_path / "data.jsonl").write_bytes(lines.encode("utf-8-sig"))
     model, recipe = load_model(checkpoint, 64), Recipe(calibration_data=str(tmp_path / "data.jsonl"))
     calibration = gather(model, recipe, user_documents(recipe), 12)
-    text = model.tokenizer.backend.decode(calibration.samples[:4].flatten()).replace("<s>", "")
+    text = model.tokenizer.backend.decode(calibration.samples[:4, 1:].flatten())
     assert all(part in text for part in ("alpha alpha", "<|turn|>user\nbeta<|done|>", "gamma\u2028delta"))
     assert calibration.samples.shape == (12, 64) and "and the model" in calibration.source
 
