@@ -1,13 +1,12 @@
 """Scores a model on its own chat answers. A model can have a good perplexity and still talk in circles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eval.metrics import Score, score
-from runtime.batch import Script, write_batch
+from runtime.batch import Script
 from runtime.engine import EagerEngine, Engine
-from runtime.layers import densify
-from runtime.model import Model, fork
+from runtime.model import Model
 
 # Written for this project; never calibrated on.
 QUESTIONS = (
@@ -43,11 +42,13 @@ def ends_in_loop(tokens: Sequence[int]) -> bool:
     return False
 
 
-def follow(prompt: Sequence[int]) -> Script:
+def answering(prompt: Sequence[int], answer: list[int], finished: Callable[[list[int]], bool]) -> Script:
+    """Supplies the prompt, then collects the model's own tokens in `answer` until it is finished."""
     for token in prompt:
         chosen = yield token
-    while True:
-        chosen = yield chosen
+    answer.append(chosen)
+    while not finished(answer):
+        answer.append((yield answer[-1]))
 
 
 def check_answers(model: Model, reference: Engine) -> Answers | None:
@@ -62,13 +63,10 @@ def check_answers(model: Model, reference: Engine) -> Answers | None:
     prompts = {question: prompt for question, prompt in asked.items() if len(prompt) < context}
     if not prompts:
         return None
-    decoder, lengths = fork(model.decoder), [len(prompt) for prompt in prompts.values()]
-    densify(decoder)
-    length, scripts = min(max(lengths) + ANSWER_TOKENS, context), [follow(prompt) for prompt in prompts.values()]
-    rows = write_batch(decoder, scripts, length, lambda logits: logits[:, : len(tokenizer)].argmax(-1), min(lengths))
-    answers, windows = [], []
-    for question, start, row in zip(prompts, lengths, rows.tolist(), strict=True):
-        end = next((at for at in range(start, length) if row[at] in tokenizer.stop_ids), length)
-        answers.append(Answer(question, tokenizer.decode(row[start:end]), ends_in_loop(row[start:end])))
-        windows.append(row[: end + 1])
-    return Answers(answers, score(EagerEngine(decoder), windows, reference, len(tokenizer), skip=lengths))
+    written: dict[str, list[int]] = {question: [] for question in prompts}
+    engine, lengths = EagerEngine(model.decoder), [len(prompt) for prompt in prompts.values()]
+    scripts = [answering(prompts[q], ids, lambda ids: ids[-1] in tokenizer.stop_ids) for q, ids in written.items()]
+    engine.write(scripts, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer), min(lengths))
+    answers = [Answer(question, tokenizer.decode(ids), ends_in_loop(ids)) for question, ids in written.items()]
+    windows = [prompts[question] + ids for question, ids in written.items()]
+    return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))

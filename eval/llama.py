@@ -7,9 +7,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from runtime import cli
+from runtime import cli, source
+from runtime.defaults import TASK_BATCH
 from runtime.errors import Refusal
+from runtime.files import write_json
 
 
 def parser() -> cli.Parser:
@@ -18,16 +21,23 @@ def parser() -> cli.Parser:
     add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text to score (default: the built-in check text)")
     add("--max_seq_len", type=cli.positive, metavar="N", help="window length (default: the model's context)")
-    add("--limit", type=cli.positive, metavar="N", help="score only the first N windows")
+    add("--limit", type=cli.positive, metavar="N", help="score only the first N windows, or N documents of each task")
     add("--reference", metavar="SOURCE", help="also give KL and top-1 agreement against this model")
+    add("--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks instead of scoring a text")
+    add("--num_fewshot", type=int, metavar="N", help="examples before each question (default: the task's own)")
+    add("--batch_size", type=cli.positive, default=TASK_BATCH, metavar="N", help="for tasks (default: %(default)s)")
+    add("--include_path", type=Path, metavar="PATH", help="a folder of your own lm-eval task files")
+    add("--output_path", type=Path, metavar="FILE", help="also write the results to this new JSON file")
     add("--json", action="store_true", help="print one JSON object as the last line")
     add("-qmode", "--quantization_mode", help=argparse.SUPPRESS)
+    source.add_flags(parser)
     return parser
 
 
 def export_command(args: argparse.Namespace) -> str:
     flags = {"--model": args.source, "-qmode": args.quantization_mode, "--text": args.text}
-    flags |= {"--max_seq_len": args.max_seq_len, "--limit": args.limit}
+    flags |= {"--max_seq_len": args.max_seq_len, "--limit": args.limit, "--tasks": ",".join(args.tasks or ())}
+    flags |= {"-c": args.checkpoint, "-p": args.params, "-t": args.tokenizer_path, "--revision": args.revision}
     words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
     return f"python -m export.llama {shlex.join(words)} --eval-only"
 
@@ -37,18 +47,36 @@ def command(args: argparse.Namespace) -> None:
         raise Refusal(
             f"eval.llama scores a model as it is. To quantize it and score that, run:\n{export_command(args)}"
         )
-    if not args.source:
-        raise Refusal("Name the model to score: a hub id, a checkpoint folder, or a bundle.")
+    model = source.from_flags(args, args.source)
+    if args.tasks and (args.text or args.reference):
+        raise Refusal("--tasks scores a model by itself. Run --text or --reference as a second command.")
+    if args.output_path and (args.output_path.exists() or not args.output_path.absolute().parent.is_dir()):
+        raise Refusal(f"--output_path {args.output_path} must be a new file in a folder that exists.")
+    figures, table = (on_tasks if args.tasks else on_text)(model, args)
+    if args.output_path:
+        write_json(args.output_path, figures)
+    print(json.dumps(figures) if args.json else table)
 
+
+def on_text(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from eval.evaluate import evaluate
 
-    result = evaluate(args.source, args.text, args.max_seq_len, args.limit, args.reference)
+    result = evaluate(model, args.text, args.max_seq_len, args.limit, args.reference)
     figures = {name: value for name, value in asdict(result).items() if value is not None}
-    if args.json:
-        print(json.dumps(figures))
-    else:
-        for name, value in figures.items():
-            print(f"{name:<22}{value:.4f}" if isinstance(value, float) else f"{name:<22}{value}")
+    return figures, "\n".join(f"{name:<22}{round(value, 4)}" for name, value in figures.items())
+
+
+def on_tasks(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    from lm_eval.utils import make_table
+
+    from eval.evaluate import evaluate_tasks
+    from eval.harness import metrics
+    from eval.tasks import TaskRun
+
+    tasks = TaskRun(args.tasks, args.include_path, args.limit, args.num_fewshot, args.batch_size)
+    tasks.load()  # so that a task which cannot load is refused before the model is read
+    results = evaluate_tasks(model, tasks, args.max_seq_len)
+    return metrics(results), make_table(results)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runtime.engine import Engine
-from runtime.generation import PIECE
+from runtime.engine import PIECE, Engine
 from runtime.progress import track
 
 ROWS = 32  # logits are reduced this many rows at a time, to stay in the processor's cache

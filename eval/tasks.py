@@ -1,36 +1,47 @@
 """Finds lm-eval tasks by name."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runtime.defaults import TASK_BATCH
 from runtime.errors import Refusal
 
 
-def task_names(given: Sequence[str]) -> list[str]:
-    return [name for item in given for name in item.split(",") if name]
+@dataclass(frozen=True)
+class TaskRun:
+    tasks: Sequence[str]  # each may be a list with commas
+    include_path: Path | None = None
+    limit: int | None = None
+    num_fewshot: int | None = None
+    batch_size: int = TASK_BATCH
 
+    @property
+    def names(self) -> list[str]:
+        return [name for item in self.tasks for name in item.split(",") if name]
 
-def task_manager(names: Sequence[str], include_path: Path | None) -> Any:
-    """lm-eval's index of tasks. Its own thousands are slow to index, so they are read only when needed."""
-    from lm_eval.tasks import TaskManager
+    @cached_property
+    def manager(self) -> Any:
+        """lm-eval's index of tasks. Its own thousands are slow to index, so they are read only when needed."""
+        from lm_eval.tasks import TaskManager
 
-    if include_path and not include_path.is_dir():
-        raise Refusal(f"--include_path {include_path} is not a folder.")
-    folder = str(include_path) if include_path else None
-    manager = TaskManager(include_path=folder, include_defaults=False)
-    if not set(names) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=folder)
-    if unknown := [name for name in names if name not in manager.all_tasks]:
-        raise Refusal(f"lm-eval has no task {unknown[0]!r}. For a task file of your own, give --include_path.")
-    return manager
+        if self.include_path and not self.include_path.is_dir():
+            raise Refusal(f"--include_path {self.include_path} is not a folder.")
+        folder = str(self.include_path) if self.include_path else None
+        manager = TaskManager(include_path=folder, include_defaults=False)
+        if not set(self.names) <= set(manager.all_tasks):
+            manager = TaskManager(include_path=folder)
+        if unknown := [name for name in self.names if name not in manager.all_tasks]:
+            raise Refusal(f"lm-eval has no task {unknown[0]!r}. For a task file of your own, give --include_path.")
+        return manager
 
-
-def load_tasks(given: Sequence[str], include_path: Path | None) -> dict[str, Any]:
-    """Each task by name, with its data. Groups are expanded."""
-    names = task_names(given)
-    manager = task_manager(names, include_path)
-    try:
-        return manager.load(names)["tasks"]
-    except Exception as error:  # the datasets library and the hub client raise many types
-        raise Refusal(f"Cannot load the data of {', '.join(names)}: {str(error).strip().splitlines()[0]}") from error
+    def load(self) -> dict[str, Any]:
+        """Each task by name, with its data. Groups are expanded."""
+        manager = self.manager
+        try:
+            return manager.load(self.names)["tasks"]
+        except Exception as error:  # the datasets library and the hub client raise many types
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise Refusal(f"Cannot load the data of {', '.join(self.names)}: {cause}") from error

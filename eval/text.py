@@ -11,6 +11,8 @@ BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; ne
 
 def windows(tokenizer: Tokenizer, path: Path | None, length: int, limit: int | None = None) -> list[list[int]]:
     """Consecutive windows of `length` tokens, BOS included. The last may be shorter."""
+    if length < 2:
+        raise Refusal("--max_seq_len must be at least 2: a window's first token is not scored.")
     ids, prefix = tokenizer.encode(read_text(path or BUILT_IN)), tokenizer.prefix
     stride = length - len(prefix)
     cut = [prefix + ids[start : start + stride] for start in range(0, len(ids), stride)[:limit]]

@@ -2,12 +2,11 @@
 
 import random
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from eval.tasks import load_tasks
+from eval.tasks import TaskRun
 from export.recipe import Recipe
 from export.selftext import write_samples
 from export.userdata import Document, encode_document, read_documents, task_documents
@@ -38,9 +37,9 @@ class Calibration:
 
 def user_documents(recipe: Recipe) -> list[Document]:
     """Read before the model is, so that a bad file is refused at once."""
-    documents = read_documents(Path(recipe.calibration_data)) if recipe.calibration_data else []
+    documents = read_documents(recipe.calibration_data) if recipe.calibration_data else []
     if recipe.calibration_tasks:
-        for task in load_tasks(recipe.calibration_tasks, recipe.include_path).values():
+        for task in TaskRun(recipe.calibration_tasks, recipe.include_path).load().values():
             documents += task_documents(task, recipe.calibration_limit)
     if recipe.calibration_data and not any(d.strip() if isinstance(d, str) else d for d in documents):
         raise Refusal(f"{recipe.calibration_data} holds no text.")

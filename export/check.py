@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from eval.answers import Answers, check_answers
 from eval.metrics import Score, score
+from eval.tasks import TaskRun
 from export.recipe import Recipe
 from runtime import activations
-from runtime.checkpoint.load import load_model
+from runtime.checkpoint.load import load_origin
 from runtime.engine import EagerEngine
-from runtime.errors import CheckFailed, Refusal
+from runtime.errors import CheckFailed
 from runtime.model import Model, fork
 from runtime.progress import stage
 
@@ -18,6 +19,7 @@ class Check:
     reference: str
     text: Score
     chat: Answers | None
+    tasks: dict[str, dict[str, dict[str, float]]]  # lm-eval's figures for "quantized" and "reference"
 
     def require(self, recipe: Recipe) -> None:
         for where, result in {"the check text": self.text, "its own answers": self.chat and self.chat.score}.items():
@@ -33,21 +35,24 @@ class Check:
 
 def float_reference(model: Model) -> tuple[str, EagerEngine]:
     """The float model, read afresh so that a faulty transform cannot hide. Failing that, the weights alone."""
-    if model.origin:
-        try:
-            original = load_model(model.origin, model.decoder.context)
-            if not original.is_quantized:
-                return model.origin, EagerEngine(original.decoder.to(model.decoder.norm.weight.device))
-        except Refusal:
-            pass  # a quantized checkpoint may have been moved away from its float model
+    if (original := load_origin(model)) and not original.history:  # another tool's quantized model counts too
+        return str(model.origin), EagerEngine(original.decoder.to(model.decoder.norm.weight.device))
     unrounded = fork(model.decoder)
     activations.clear(unrounded)
     return "these weights with float activations (the float model was not found)", EagerEngine(unrounded)
 
 
-def check(model: Model, windows: list[list[int]]) -> Check:
+def check(model: Model, windows: list[list[int]], tasks: TaskRun) -> Check:
+    engine, figures = EagerEngine(model.decoder), {}
     with stage("Eager check"):
         name, reference = float_reference(model)
-        text = score(EagerEngine(model.decoder), windows, reference, len(model.tokenizer))
+        text = score(engine, windows, reference, len(model.tokenizer))
     with stage("Chat check"):
-        return Check(name, text, check_answers(model, reference))
+        chat = check_answers(model, reference)
+    if tasks.names:
+        with stage("Tasks"):
+            from eval.harness import metrics, run_tasks
+
+            for label, scored in {"quantized": engine, "reference": reference}.items():
+                figures[label] = metrics(run_tasks(scored, model.tokenizer, engine.context, tasks))
+    return Check(name, text, chat, figures)

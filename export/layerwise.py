@@ -57,10 +57,10 @@ class Pass:
         self.scarcity = (AT_TOKENS / samples.numel()) ** 0.5
         tokens = samples.to(reference.norm.weight.device)
         decoder.embed_tokens.quantize(self.solver.solve(reference.embed_tokens.weight, self.plan[EMBEDDING], None))
-        theirs, ours = reference.embed_tokens(tokens), decoder.embed_tokens(tokens)
+        theirs, ours = reference.embed(tokens), decoder.embed(tokens)
         with fast_layers(tokens.device):
-            view = reference.view(tokens.shape[1])
-        for exact, block in track(zip(reference.blocks, decoder.blocks, strict=True)):
+            views = reference.views(tokens.shape[1])
+        for exact, block, view in track(zip(reference.blocks, decoder.blocks, views, strict=True)):
             theirs, ours = self.block(exact, block, theirs, ours, view)
         self.readers([decoder.lm_head], decoder.norm(ours), reference.norm(theirs))
         return self.solution
@@ -68,19 +68,25 @@ class Pass:
     def block(self, exact: Block, block: Block, theirs: Tensor, ours: Tensor, view: View) -> tuple[Tensor, Tensor]:
         """Takes both streams before the block, and returns both after it."""
         attention, mlp, entering = block.self_attn, block.mlp, (ours, theirs)
+        # A layer whose output is normalised cannot close the gap, so it aims at the float layer's output instead.
+        normalised = self.reference.config.family.out_norms
 
         expected, normed = batched(exact.input_layernorm, theirs), batched(block.input_layernorm, ours)
         self.readers([attention.q_proj, attention.k_proj, attention.v_proj], normed, expected)
-        theirs = theirs + batched(exact.self_attn, expected, view)
-        ours = ours + self.writer(attention.o_proj, batched(attention.mix, normed, view), theirs - ours)
-
-        expected, normed = (
-            batched(exact.post_attention_layernorm, theirs),
-            batched(block.post_attention_layernorm, ours),
+        added = batched(exact.self_attn, expected, view)
+        theirs = theirs + batched(exact.attention_out_norm, added)
+        added = self.writer(
+            attention.o_proj, batched(attention.mix, normed, view), added if normalised else theirs - ours
         )
+        ours = ours + batched(block.attention_out_norm, added)
+
+        expected = batched(exact.post_attention_layernorm, theirs)
+        normed = batched(block.post_attention_layernorm, ours)
         self.readers([mlp.gate_proj, mlp.up_proj], normed, expected)
-        theirs = theirs + batched(exact.mlp, expected)
-        ours = ours + self.writer(mlp.down_proj, batched(mlp.mix, normed), theirs - ours)
+        added = batched(exact.mlp, expected)
+        theirs = theirs + batched(exact.mlp_out_norm, added)
+        added = self.writer(mlp.down_proj, batched(mlp.mix, normed), added if normalised else theirs - ours)
+        ours = ours + batched(block.mlp_out_norm, added)
 
         if self.solver.tune:
             wanted = {layer: self.solution.wanted[self.names[layer]] for layer in weighted(block).values()}

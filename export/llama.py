@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import Field, fields
 from typing import Any, get_args, get_origin
 
+from export import familiar
 from export.recipe import Recipe
-from runtime import cli
-from runtime.errors import Refusal
+from runtime import cli, defaults, source
 
 
 def argument(option: Field[Any]) -> dict[str, Any]:
@@ -35,17 +35,15 @@ def parser() -> cli.Parser:
         flags = [*option.metadata["flags"], f"--{option.name}"]
         section = sections[option.metadata["group"]]
         section.add_argument(*flags, dest=option.name, default=argparse.SUPPRESS, **argument(option))
-    parser.add_argument("--qnn", action="store_true", help="accepted; the scheme picks the backend")
+    source.add_flags(parser)
+    familiar.add_flags(parser)
     return parser
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
     given = {name: value for name, value in vars(args).items() if name in Recipe.__dataclass_fields__}
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    recipe = Recipe(**given)
-    if args.qnn and recipe.scheme.backend != "qnn":
-        raise Refusal(f"-qmode {recipe.quantization_mode} does not run on QNN. With --qnn, use 16a4w or 16a8w.")
-    return recipe
+    return familiar.translate(args, given | {"model": source.from_flags(args, given.get("model"), defaults.MODEL)})
 
 
 def command(args: argparse.Namespace) -> None:

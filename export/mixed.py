@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from export.plan import EMBEDDING, HEAD, Plan, file_bytes, pinned, target_grid
+from export.plan import EMBEDDING, HEAD, Plan, pinned, target_grid
 from export.recipe import Recipe
 from export.solvers import gptq
+from runtime.checkpoint.layout import stored_together
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.layers import Weighted, weighted
@@ -19,7 +20,7 @@ AIM = 0.95  # of the target KL, since each solve lands a little off its predicti
 
 @dataclass(frozen=True)
 class Promotion:
-    layer: str
+    layers: list[str]  # more than one where a checkpoint stores them as one matrix
     grid: Grid
     gain: float  # predicted KL removed
     cost: float  # bytes added
@@ -31,47 +32,47 @@ def error(layer: Weighted, grid: Grid) -> float:
     return (gptq.solve(rows, grid).dequantize() - rows).square().sum().item() + 1e-30
 
 
+def ladder(grid: Grid, inputs: int, recipe: Recipe) -> list[Grid]:
+    blocks = not grid.group_size and inputs % BLOCK == 0 and (recipe.soc.has_blocks or not recipe.scheme.backend)
+    return [grid, *([target_grid(recipe, 4, BLOCK)] if blocks else []), target_grid(recipe, 8, None)]
+
+
 def promotions(decoder: Decoder, plan: Plan, losses: dict[str, float], recipe: Recipe) -> list[Promotion]:
     """Every step up that a layer could take, best first."""
-    fixed, found = {EMBEDDING, HEAD, *pinned(decoder, recipe)}, []
-    for name, layer in weighted(decoder).items():
-        if name in fixed or plan[name].bits == 8:
+    fixed, layers, found = {EMBEDDING, HEAD, *pinned(decoder, recipe)}, weighted(decoder), []
+    for name, layer in layers.items():
+        members = stored_together(decoder.config, name)
+        if name in fixed or plan[name].bits == 8 or name != members[0]:
             continue
-        ladder = [plan[name], target_grid(recipe, 8, None)]
-        if (
-            not plan[name].group_size
-            and layer.shape[1] % BLOCK == 0
-            and (recipe.soc.has_blocks or not recipe.scheme.backend)
-        ):
-            ladder.insert(1, target_grid(recipe, 4, BLOCK))
-        errors = [error(layer, grid) for grid in ladder]
+        loss, size = sum(losses[member] for member in members), sum(plan[m].size(*layers[m].shape) for m in members)
+        per_error = loss / error(layer, plan[name])
         rungs = [
-            (grid, losses[name] * e / errors[0], grid.size(*layer.shape))
-            for grid, e in zip(ladder, errors, strict=True)
+            (grid, per_error * error(layer, grid), sum(grid.size(*layers[member].shape) for member in members))
+            for grid in ladder(plan[name], layer.shape[1], recipe)
         ]
-        _, loss, size = rungs[0]
-        while higher := [Promotion(name, g, loss - less, more - size) for g, less, more in rungs if more > size]:
+        while higher := [
+            Promotion(members, grid, loss - less, more - size) for grid, less, more in rungs if more > size
+        ]:
             best = max(higher, key=lambda step: step.gain / step.cost)
             found.append(best)
             loss, size = loss - best.gain, size + best.cost
     return sorted(found, key=lambda step: -step.gain / step.cost)
 
 
-def check_size(decoder: Decoder, plan: Plan, recipe: Recipe) -> None:
-    smallest = file_bytes(decoder, plan, recipe) / 1e6
-    if recipe.target_size and smallest > recipe.target_size:
-        raise Refusal(
-            f"The file takes about {smallest:.1f} MB with nothing promoted. Raise --target-size, or add --head-bits 4."
-        )
-
-
-def within_size(decoder: Decoder, plan: Plan, steps: list[Promotion], recipe: Recipe) -> Plan:
+def spare_bytes(size: float, recipe: Recipe) -> float:
+    """What --target-size leaves once the file, with nothing promoted, takes at least `size`."""
     assert recipe.target_size
-    plan, room, layers = dict(plan), recipe.target_size * 1e6 - file_bytes(decoder, plan, recipe), weighted(decoder)
+    if size > recipe.target_size * 1e6:
+        raise Refusal(f"With nothing promoted, the file takes at least {size / 1e6:.1f} MB. Raise --target-size.")
+    return recipe.target_size * 1e6 - size
+
+
+def within_size(decoder: Decoder, plan: Plan, steps: list[Promotion], room: float) -> Plan:
+    plan, layers = dict(plan), weighted(decoder)
     for step in steps:
-        cost = step.grid.size(*layers[step.layer].shape) - plan[step.layer].size(*layers[step.layer].shape)
+        cost = sum(step.grid.size(*layers[name].shape) - plan[name].size(*layers[name].shape) for name in step.layers)
         if cost <= room:
-            plan[step.layer], room = step.grid, room - cost
+            plan, room = plan | dict.fromkeys(step.layers, step.grid), room - cost
     return plan
 
 
@@ -86,6 +87,6 @@ def within_kl(
         allowed = 0.0 if round_ == ROUNDS else predicted * target * AIM / kl
         while remaining and predicted > allowed:
             step = remaining.pop(0)
-            plan[step.layer], predicted = step.grid, predicted - step.gain
+            plan, predicted = plan | dict.fromkeys(step.layers, step.grid), predicted - step.gain
         kl = attempt(plan)
     return kl

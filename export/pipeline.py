@@ -1,5 +1,6 @@
 """The whole job: checkpoint in, verified bundle out."""
 
+import shutil
 import time
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -7,34 +8,33 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from backends.qnn import encodings as qnn
 from backends.qnn.lower import Compilation, build_program
+from eval.tasks import TaskRun
 from eval.text import windows
 from export import destination, tokens
-from export.activations import cache_bits, quantize_activations
-from export.calibration import gather, user_documents
+from export.activations import cache_bits
+from export.calibration import user_documents
 from export.check import check
 from export.plan import bits_per_weight
-from export.quantize import quantize
 from export.recipe import Recipe
-from export.userdata import Document
+from export.reuse import prepare
 from export.verify import verify
-from runtime import activations, bundle, defaults
-from runtime.checkpoint import record
-from runtime.checkpoint.load import check_context, load_config, load_model
-from runtime.checkpoint.source import canonical, locate
-from runtime.errors import HalfbyteError, Refusal
-from runtime.layers import quantized_weights
+from runtime import bundle
+from runtime.checkpoint.load import load_model, open_checkpoint
+from runtime.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.files import read_text
+from runtime.layers import weighted
 from runtime.model import Model
 from runtime.progress import journal, stage
 from runtime.qnn.engine import QnnEngine
 from runtime.qnn.sdk import library_folder
-from runtime.tokenizer import load_tokenizer
+from runtime.source import canonical, to_json
+from runtime.weights import Grid
 
 Manifest = dict[str, Any]
 
 
-def export(recipe: Recipe) -> tuple[Path, Manifest]:
+def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
     """Returns the bundle's folder and its manifest. Everything that can be refused is, before the work starts."""
     began = time.perf_counter()
     with journal() as times, ExitStack() as stack:
@@ -43,30 +43,26 @@ def export(recipe: Recipe) -> tuple[Path, Manifest]:
             destination.check_replaceable(folder)
             if recipe.lowers:
                 library_folder()
-            documents, source = user_documents(recipe), locate(recipe.model, weights=False)
-            if bundle.is_bundle(source):
-                raise Refusal(
-                    f"{recipe.model} is a bundle. To lower it again, give --model {source / bundle.QUANTIZED}."
-                )
-            config = load_config(source)
-            context = (
-                recipe.max_seq_len or record.calibrated_context(source) or min(defaults.CONTEXT, config.max_positions)
-            )
-            check_context(config, context)
-            recipe.prefill(context)
-            text = windows(load_tokenizer(source), recipe.text, context, recipe.limit)
+            documents = user_documents(recipe)
+            tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
+            if tasks.names:
+                tasks.load()
+            if recipe.text:
+                read_text(recipe.text)
             work = stack.enter_context(destination.staging(folder))
-            model = load_model(recipe.model, context)
+            model = model or load(recipe)
+            recipe.prefill(model.decoder.context)
+            text = windows(model.tokenizer, recipe.text, model.decoder.context, None if tasks.names else recipe.limit)
 
-        model = reuse(model, recipe, documents) if model.is_quantized else quantize(model, recipe, documents, text[0])
+        model = prepare(model, recipe, documents, text[0])
         with stage("Saving"):
-            from runtime.checkpoint.compressed import save_quantized
+            from runtime.checkpoint.save import save_model
 
-            save_quantized(model, work / bundle.QUANTIZED)
+            save_model(model, work / bundle.QUANTIZED, recipe.save_format)
             model.tokenizer.save(work)
         manifest = describe(model, recipe)
         try:
-            result = check(model, text)
+            result = check(model, text, tasks)
             manifest["check"] = asdict(result)
             result.require(recipe)
             if recipe.lowers:
@@ -79,11 +75,19 @@ def export(recipe: Recipe) -> tuple[Path, Manifest]:
         return destination.publish(work, folder), manifest
 
 
+def load(recipe: Recipe) -> Model:
+    checkpoint = open_checkpoint(recipe.model)
+    if checkpoint.folder and bundle.is_bundle(checkpoint.folder):
+        raise Refusal(f"{recipe.model} is a bundle. To lower it again, give --model {recipe.model}/{bundle.QUANTIZED}.")
+    return load_model(recipe.model, recipe.max_seq_len, checkpoint)
+
+
 def output_folder(recipe: Recipe) -> Path:
     if recipe.output_dir:
         return Path(recipe.output_dir).expanduser().resolve()
-    source = Path(canonical(recipe.model))
-    name = source.parent.name if source.name == bundle.QUANTIZED else f"{source.name}-{'-'.join(recipe.mode)}"
+    source = Path(str(canonical(recipe.model)))
+    name = source.stem if source.is_file() else source.name
+    name = source.parent.name if name == bundle.QUANTIZED else f"{name}-{'-'.join(recipe.mode)}"
     return destination.unused(Path(name).resolve())
 
 
@@ -95,27 +99,12 @@ def keep_unfinished(work: Path, folder: Path, manifest: Manifest) -> Path:
     return destination.publish(work, destination.unused(folder.with_name(f"{folder.name}-unfinished")))
 
 
-def reuse(model: Model, recipe: Recipe, documents: list[Document]) -> Model:
-    """Keep a quantized checkpoint's weights. Its ranges are kept too, unless this target needs others."""
-    if not recipe.scheme.backend:
-        activations.clear(model.decoder)
-        return model
-    for name, weight in quantized_weights(model.decoder).items():
-        if not qnn.runs(weight.grid, recipe.soc):
-            raise Refusal(
-                f"{name} is {weight.grid}, which {recipe.soc.model} cannot run. Quantize the float model again."
-            )
-    usable = (recipe.kv_bits,) if recipe.kv_bits else (8, 16) if recipe.soc.has_wide_matmul else (8,)
-    if cache_bits(model) not in usable or documents:
-        with stage("Activation ranges"):
-            quantize_activations(model, gather(model, recipe, documents, 0), recipe)
-    return model
-
-
 def describe(model: Model, recipe: Recipe) -> Manifest:
-    grids = {name: weight.grid for name, weight in quantized_weights(model.decoder).items()}
+    grids = {
+        name: layer.quantized.grid if layer.quantized else Grid(32) for name, layer in weighted(model.decoder).items()
+    }
     return {
-        "source": canonical(recipe.model),
+        "source": to_json(canonical(recipe.model)),
         "recipe": asdict(recipe),
         "context": model.decoder.context,
         "stop_tokens": list(model.tokenizer.stop_ids),
@@ -138,6 +127,14 @@ def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
                 host = stack.enter_context(Compilation(program, soc.model, work / bundle.EMULATOR_PTE, False))
                 host.wait()
             compiled = phone.wait()
+        size = (work / bundle.PHONE_PTE).stat().st_size / 1e6
+        if recipe.target_size and size > recipe.target_size:
+            raise CheckFailed(f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
+        if (
+            recipe.output_name
+            and (alias := work / f"{recipe.output_name.removesuffix('.pte')}.pte").name != bundle.PHONE_PTE
+        ):
+            shutil.copyfile(work / bundle.PHONE_PTE, alias)
         manifest["target"] = {
             "backend": "qnn",
             "soc": soc.model,
@@ -149,6 +146,7 @@ def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
             "ops_sha256": program.fingerprint,
             "traffic": compiled.traffic,
             "runner_version": tokens.runner_version(model.tokenizer),
+            "tokenizer_file": tokens.native_file(model.tokenizer),
             "tokenizer_mismatch": mismatch,
         }
     if recipe.verify:

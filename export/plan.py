@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from backends.qnn import encodings as qnn
 from export.recipe import PIN, Recipe
+from runtime.checkpoint.layout import stored_together
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.layers import weighted
@@ -29,6 +30,7 @@ def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
         found = [name for name in names if fnmatchcase(f".{name}", f"*.{pattern.removeprefix('model.')}")]
         if not found:
             raise Refusal(f"--pin {pattern} matches no layer. Names look like {names[0]} and {names[-1]}.")
+        found = [member for name in found for member in stored_together(decoder.config, name)]
         plan |= dict.fromkeys(found, target_grid(recipe, int(bits), int(group) if group else None))
     return plan
 
@@ -47,10 +49,8 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     return plan
 
 
-def file_bytes(decoder: Decoder, plan: Plan, recipe: Recipe) -> float:
-    """An estimate of `model.pte`, or of the checkpoint if the scheme is not lowered."""
-    weights = sum(plan[name].size(*layer.shape) for name, layer in weighted(decoder).items())
-    return weights
+def weight_bytes(decoder: Decoder, plan: Plan) -> float:
+    return sum(plan[name].size(*layer.shape) for name, layer in weighted(decoder).items())
 
 
 def bits_per_weight(decoder: Decoder, plan: Plan) -> float:

@@ -5,15 +5,16 @@ from dataclasses import asdict, replace
 
 import torch
 
+from backends.qnn.lower import compiled_size
 from eval.metrics import divergence, score
 from export import mixed
 from export.activations import quantize_activations
 from export.calibration import Calibration, gather
 from export.distill import distill
 from export.gradients import output_hessians
-from export.layerwise import Pass, Solution
+from export.layerwise import Pass
 from export.modes import EFFORTS
-from export.plan import Plan, base_plan
+from export.plan import Plan, base_plan, weight_bytes
 from export.recipe import Recipe
 from export.solvers import SOLVERS
 from export.transforms import transform
@@ -28,6 +29,7 @@ from runtime.progress import stage, track
 
 PROBE_TOKENS = 512
 KEY_SAMPLES = 4
+SIZE_MARGIN = 1.01  # promoted layers compile to slightly larger graphs
 
 
 class Ladder:
@@ -59,7 +61,8 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
     """The float model is transformed in place. `probe` is the text on which the stages are reported."""
     exact, solver, effort = model.decoder, SOLVERS[recipe.solver], EFFORTS[recipe.effort]
     plan = base_plan(exact, recipe)
-    mixed.check_size(exact, plan, recipe)
+    if recipe.target_size:
+        mixed.spare_bytes(weight_bytes(exact, plan), recipe)
     # At 8 bits, rounding to nearest already costs less than the 16-bit activations do.
     fits = solver.needs_data or (effort.refined and any(grid.bits < 8 for grid in plan.values()))
     count = (recipe.calibration_samples or effort.samples) if fits else 0
@@ -77,7 +80,7 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
             balance_keys(exact, calibration.samples[:KEY_SAMPLES])
 
     if fits:
-        decoder = fit(model, plan, calibration, recipe, ladder)
+        decoder = Fitting(model, calibration, recipe).run(plan, ladder)
     else:
         with stage("Weights"):
             decoder = solve_alone(exact, plan, recipe.solver)
@@ -102,62 +105,68 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
     return replace(quantized, history=history)
 
 
-def fit(model: Model, plan: Plan, calibration: Calibration, recipe: Recipe, ladder: Ladder) -> Decoder:
-    """The stages that learn from calibration text."""
-    exact, effort, samples = model.decoder, EFFORTS[recipe.effort], calibration.samples
-    targeted = bool(recipe.target_kl or recipe.target_size)
-    hessians = {}
-    if gradient_samples := effort.gradient_samples or (effort.samples if targeted else 0):
-        with stage("Loss gradients"):
-            hessians = output_hessians(exact, samples[:gradient_samples], recipe.seed)
+class Fitting:
+    """The stages that learn from calibration text. Each choice is made on samples that were held out of it."""
 
-    def held_out_kl(decoder: Decoder) -> float:
-        return (
-            score(EagerEngine(decoder), calibration.held_out.tolist(), EagerEngine(exact), len(model.tokenizer)).kl
-            or 0.0
-        )
+    def __init__(self, model: Model, calibration: Calibration, recipe: Recipe) -> None:
+        self.model, self.calibration, self.recipe = model, calibration, recipe
+        self.effort = EFFORTS[recipe.effort]
+        self.hessians: dict[str, torch.Tensor] = {}
 
-    def solve(grids: Plan) -> Solution:
-        return Pass(exact, grids, recipe, hessians).run(samples[: recipe.calibration_samples or effort.layer_samples])
+    def run(self, plan: Plan, ladder: Ladder) -> Decoder:
+        recipe, effort, exact, samples = self.recipe, self.effort, self.model.decoder, self.calibration.samples
+        targeted = bool(recipe.target_kl or recipe.target_size)
+        if count := effort.gradient_samples or (effort.samples if targeted else 0):
+            with stage("Loss gradients"):
+                self.hessians = output_hessians(exact, samples[:count], recipe.seed)
+        with stage("Weights"):
+            self.solve(plan)
+            steps = ["transforms and compensated rounding"] if effort.refined else []
+            steps += [recipe.solver] if SOLVERS[recipe.solver].tune or not effort.refined else []
+            ladder.add(", then ".join(steps), self.solution.decoder)
+        if targeted:
+            with stage("Mixed precision"):
+                self.promote(plan)
+                ladder.add("mixed precision", self.solution.decoder)
+        self.hessians.clear()
+        decoder = self.solution.decoder
+        if effort.distill:
+            with stage("Distillation"):
+                trained = distill(decoder, exact, self.solution.wanted, samples, recipe.seed)
+                better = self.held_out_kl(trained) < self.held_out_kl(decoder)
+                decoder = trained if better else decoder
+                ladder.add("distillation" if better else "distillation (no better, so discarded)", decoder)
+        return decoder
 
-    with stage("Weights"):
-        solution = solve(plan)
-        rounding = "transforms and compensated rounding" if effort.refined else recipe.solver
-        ladder.add(
-            f"{rounding}, then {recipe.solver}" if effort.refined and SOLVERS[recipe.solver].tune else rounding,
-            solution.decoder,
-        )
+    def solve(self, plan: Plan) -> None:
+        samples = self.calibration.samples[: self.recipe.calibration_samples or self.effort.layer_samples]
+        self.solution = Pass(self.model.decoder, plan, self.recipe, self.hessians).run(samples)
 
-    def attempt(grids: Plan | None) -> float:
-        """The KL of the whole model, activations included, after solving for these grids."""
-        nonlocal solution
-        solution = solve(grids) if grids else solution
-        candidate = replace(model, decoder=fork(solution.decoder))
-        if recipe.scheme.backend:
-            quantize_activations(candidate, calibration, recipe)
-        return held_out_kl(candidate.decoder)
+    def held_out_kl(self, decoder: Decoder) -> float:
+        windows, reference = self.calibration.held_out.tolist(), EagerEngine(self.model.decoder)
+        return score(EagerEngine(decoder), windows, reference, len(self.model.tokenizer)).kl or 0.0
 
-    if targeted:
-        with stage("Mixed precision"):
-            steps = mixed.promotions(exact, plan, solution.losses, recipe)
-            if recipe.target_kl:
-                kl = mixed.within_kl(
-                    plan, steps, sum(solution.losses.values()), attempt(None), recipe.target_kl, attempt
-                )
-                if kl > recipe.target_kl:
-                    raise CheckFailed(
-                        f"KL is {kl:.4f} with every layer promoted, so --target-kl {recipe.target_kl} is out of reach."
-                    )
-            else:
-                solution = solve(mixed.within_size(exact, plan, steps, recipe))
-            ladder.add("mixed precision", solution.decoder)
-    hessians.clear()
+    def finished(self) -> Model:
+        """The latest solution as it would ship, activations included."""
+        candidate = replace(self.model, decoder=fork(self.solution.decoder))
+        if self.recipe.scheme.backend:
+            quantize_activations(candidate, self.calibration, self.recipe)
+        return candidate
 
-    if not effort.distill:
-        return solution.decoder
-    with stage("Distillation"):
-        trained = distill(solution.decoder, exact, solution.wanted, samples, recipe.seed)
-        better = held_out_kl(trained) < held_out_kl(solution.decoder)
-        decoder = trained if better else solution.decoder
-        ladder.add("distillation" if better else "distillation (no better, so discarded)", decoder)
-    return decoder
+    def promote(self, plan: Plan) -> None:
+        recipe, exact = self.recipe, self.model.decoder
+        steps = mixed.promotions(exact, plan, self.solution.losses, recipe)
+        if not recipe.target_kl:
+            size = weight_bytes(exact, plan)
+            if recipe.scheme.backend:  # the compiled graphs take room too, and only the compiler knows how much
+                size = compiled_size(self.finished(), recipe.prefill(exact.context), recipe.soc) * SIZE_MARGIN
+            self.solve(mixed.within_size(exact, plan, steps, mixed.spare_bytes(size, recipe)))
+            return
+
+        def attempt(grids: Plan) -> float:
+            self.solve(grids)
+            return self.held_out_kl(self.finished().decoder)
+
+        predicted, measured = sum(self.solution.losses.values()), self.held_out_kl(self.finished().decoder)
+        if (kl := mixed.within_kl(plan, steps, predicted, measured, recipe.target_kl, attempt)) > recipe.target_kl:
+            raise CheckFailed(f"KL is {kl:.4f} with every layer promoted, so --target-kl is out of reach.")

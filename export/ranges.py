@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from runtime.decoder import Decoder
-from runtime.engine import EagerEngine
-from runtime.generation import PIECE
+from runtime.engine import PIECE, EagerEngine
 from runtime.progress import track
 from runtime.taps import taps
 

@@ -9,6 +9,7 @@ from backends.qnn.socs import Soc, find_soc
 from export.modes import EFFORTS, SCHEMES, Scheme, parse_mode
 from runtime import defaults
 from runtime.errors import Refusal
+from runtime.source import Source
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
@@ -22,10 +23,14 @@ def option(default: Any, group: str, text: str, *flags: str, least: float | None
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    model: str = option(defaults.MODEL, MODEL, "a hub id, or a float or quantized checkpoint folder")
+    model: Source = option(defaults.MODEL, MODEL, "a hub id, or a float or quantized checkpoint folder")
     output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
+    output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
+    save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
     soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
-    max_seq_len: int | None = option(None, MODEL, f"the context length C (default: {defaults.CONTEXT})", least=8)
+    max_seq_len: int | None = option(
+        None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
+    )
     prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
 
     quantization_mode: str | None = option(None, WEIGHTS, "SCHEME-SOLVER (default: 16a4w-hqq)", "-qmode")
@@ -63,7 +68,10 @@ class Recipe:
     )
 
     text: Path | None = option(None, CHECKS, "UTF-8 text for the eager check (default: a built-in one)")
-    limit: int | None = option(None, CHECKS, "check only the first N windows", least=1)
+    limit: int | None = option(None, CHECKS, "check only the first N windows, or N documents of each task", least=1)
+    tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
+    num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
+    batch_size: int = option(defaults.TASK_BATCH, CHECKS, "for tasks", least=1)
     max_kl: float = option(0.25, CHECKS, "a model whose KL is past this is not lowered", least=0)
     verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
     eval_only: bool = option(False, CHECKS, "quantize and check, but write no .pte")
@@ -75,6 +83,8 @@ class Recipe:
                 raise Refusal(f"--{name} must be at least {least}.")
             if value is not None and choices and value not in choices:
                 raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
+        if self.output_name and (Path(self.output_name).name != self.output_name or "emulator" in self.output_name):
+            raise Refusal("-n takes a plain file name other than emulator.pte. Give the folder with -o.")
         if self.target_kl and self.target_size:
             raise Refusal("Give --target-kl or --target-size, not both.")
         if (self.target_kl or self.target_size) and (self.scheme.bits == 8 or self.effort == "none"):
@@ -112,3 +122,15 @@ class Recipe:
         if length > context // 2:
             raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
         return length
+
+
+WEIGHT_OPTIONS = (
+    "effort",
+    "group_size",
+    "asymmetric",
+    "head_bits",
+    "embedding_bits",
+    "target_kl",
+    "target_size",
+    "pin",
+)

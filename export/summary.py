@@ -23,6 +23,15 @@ def quality(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for answer in chat["answers"]:
             if answer["loops"]:
                 yield "Warning", f'the answer to "{answer["question"]}" repeats itself'
+    for task, figures in check["tasks"].get("quantized", {}).items():
+        for name, value in figures.items():
+            if not name.endswith("_stderr"):
+                yield task, f"{name} {value:.4f} (reference {check['tasks']['reference'][task][name]:.4f})"
+    if reason := manifest["solved"].get("solved_again"):
+        yield "Solved again", f"{reason}; the KL above is the cost"
+    for step in manifest["solved"].get("transforms", ()):
+        if step.startswith("skipped"):
+            yield "Transforms", step
     for index, (name, kl) in enumerate(manifest["solved"].get("stages", {}).items()):
         yield "KL by stage" if index == 0 else "", f"{kl:.4f}  {name}"
     if verification := manifest.get("verification"):
@@ -53,6 +62,7 @@ def phone(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "The app must ship",
         f"QNN runtime {target['qnn_version']} or newer, and ExecuTorch {target['executorch_version']}",
     )
+    yield "Tokenizer", target["tokenizer_file"]
     if version := target["runner_version"]:
         yield "Stock runner", f"qnn_llama_runner --decoder_model_version {version}"
     else:

@@ -13,11 +13,16 @@ RUNNER_VERSIONS = {"<|im_end|>": "smollm2_135m", "<|eot_id|>": "llama3", "<|end|
 
 
 def native_ids(path: Path, passages: list[str]) -> list[list[int]]:
-    from pytorch_tokenizers import CppHFTokenizer
+    from pytorch_tokenizers import CppHFTokenizer, CppSPTokenizer
 
-    native = CppHFTokenizer()
+    native = CppHFTokenizer() if path.suffix == ".json" else CppSPTokenizer()
     native.load(str(path))
     return [native.encode(passage, 0, 0) for passage in passages]
+
+
+def native_file(tokenizer: Tokenizer) -> str:
+    """The file for the app. The C++ library cannot read the JSON form of a SentencePiece tokenizer."""
+    return "tokenizer.model" if tokenizer.sentencepiece else "tokenizer.json"
 
 
 def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
@@ -25,9 +30,9 @@ def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
     passages = read_text(BUILT_IN).split("\n\n")
     try:
         with QnnProcess() as process:  # like QNN, it prints to the C streams and can abort
-            found = process.call(f"{__name__}:native_ids", folder.resolve() / "tokenizer.json", passages)
+            found = process.call(f"{__name__}:native_ids", folder.resolve() / native_file(tokenizer), passages)
     except HalfbyteError:
-        return "ExecuTorch's C++ tokenizer cannot load tokenizer.json"
+        return f"ExecuTorch's C++ tokenizer cannot load {native_file(tokenizer)}"
     wrong = sum(ids != tokenizer.encode(passage) for ids, passage in zip(found, passages, strict=True))
     return f"ExecuTorch's C++ tokenizer gives other ids for {wrong} of {len(passages)} passages" if wrong else None
 

@@ -1,6 +1,8 @@
 """Reads calibration documents from a user's file or from lm-eval tasks."""
 
 import json
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,14 @@ from runtime.tokenizer import Message, Tokenizer
 Document = str | list[Message]
 
 
-def read_documents(path: Path) -> list[Document]:
-    """A `.jsonl` file has a document on each line; any other file is one text."""
+def read_documents(given: str) -> list[Document]:
+    """A `.jsonl` file has a document on each line; any other file is one text.
+
+    ExecuTorch's flag of this name takes a literal prompt, so words that cannot be a file name are that.
+    """
+    path = Path(given)
+    if " " in given and not re.search(r"\.\w{2,6}$|^[.~]*/", given) and not os.path.exists(given):
+        return [given]
     text = read_text(path)
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return [text]

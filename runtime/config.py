@@ -1,17 +1,53 @@
 """The architecture of a model, as data for the one decoder."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.errors import Refusal
 from runtime.rope import Rope
 
-FAMILIES = ("llama",)
-ACTIVATIONS = ("silu",)
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies, beyond the numbers in its config."""
+
+    qkv_bias: bool = False  # always, whatever attention_bias says
+    qk_norm: bool = False
+    out_norms: bool = False  # attention and the MLP are normalised before they join the residual stream
+    norm_offset: float = 0.0  # checkpoints store each norm's gain less this
+    scaled_embedding: bool = False  # by the square root of the width
+    fused: bool = False  # checkpoints store q, k and v as one matrix, and gate and up as another
+    windows: bool = True
+    partial_rotary: bool = False
+
+
+FAMILIES = {
+    "llama": Family(windows=False),
+    "mistral": Family(),
+    "qwen2": Family(qkv_bias=True),
+    "qwen3": Family(qk_norm=True),
+    "phi3": Family(fused=True, partial_rotary=True),
+    "gemma3_text": Family(qk_norm=True, out_norms=True, norm_offset=1.0, scaled_embedding=True),
+}
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+LAYER_TYPES = ("full_attention", "sliding_attention")
+# Each of these changes what a model computes, and the decoder has none of them.
+UNIMPLEMENTED = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "rope_interleaved",
+    "clip_qkv",
+    "num_experts",
+    "num_local_experts",
+    "lm_head_bias",
+)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     dim: int
     hidden_dim: int
     n_layers: int
@@ -21,7 +57,12 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     norm_eps: float
+    activation: str
+    attention_scale: float
     rope: Rope
+    local_rope: Rope  # for the layers with a window
+    window: int | None
+    windowed: tuple[bool, ...]  # for each layer
     tied: bool
     qkv_bias: bool
     o_bias: bool
@@ -30,35 +71,59 @@ class ModelConfig:
     source: dict[str, Any] = field(compare=False, repr=False)
 
 
+def supported(key: str, value: Any, known: Any) -> Any:
+    if value not in tuple(known):
+        raise Refusal(f"config.json has {key} {value!r}; supported: {', '.join(known)}.")
+    return value
+
+
 def parse_config(source: dict[str, Any]) -> ModelConfig:
     """Read a Hugging Face `config.json`. Transformers supplies the defaults of absent keys."""
     from transformers import AutoConfig
 
-    family = source.get("model_type")
-    if family not in FAMILIES:
-        raise Refusal(f"config.json has model_type {family!r}; supported: {', '.join(FAMILIES)}.")
+    family = FAMILIES[supported("model_type", source.get("model_type"), FAMILIES)]
+    for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
+        if source.get(key):
+            raise Refusal(f"config.json sets {key}, which is not implemented for {source['model_type']}.")
     try:
-        hf = AutoConfig.for_model(**{k: v for k, v in source.items() if k != "quantization_config"})
+        hf = AutoConfig.for_model(**{k: v for k, v in copy.deepcopy(source).items() if k != "quantization_config"})
     except Exception as error:  # its validators raise several unrelated types
         raise Refusal(f"config.json is not valid: {' '.join(str(error).split())}") from error
-    if hf.hidden_act not in ACTIVATIONS:
-        raise Refusal(f"config.json has hidden_act {hf.hidden_act!r}; supported: {', '.join(ACTIVATIONS)}.")
     if hf.num_attention_heads % hf.num_key_value_heads:
         raise Refusal("config.json: num_attention_heads must be a multiple of num_key_value_heads.")
+
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    window = getattr(hf, "sliding_window", None)
+    kinds = getattr(hf, "layer_types", None) or [LAYER_TYPES[bool(window)]] * hf.num_hidden_layers
+    windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == LAYER_TYPES[1] for kind in kinds)
+    rope, local_rope = (
+        Rope.parse(hf.rope_parameters.get(kind, hf.rope_parameters), head_dim, hf.max_position_embeddings)
+        for kind in LAYER_TYPES
+    )
+    if rope.dims != head_dim and not family.partial_rotary:
+        raise Refusal(f"config.json sets partial_rotary_factor, which is not implemented for {source['model_type']}.")
+    activation_key = "hidden_activation" if hasattr(type(hf), "hidden_activation") else "hidden_act"
+    attention_bias = getattr(hf, "attention_bias", False) and hasattr(type(hf), "attention_bias")
     return ModelConfig(
+        family=family,
         dim=hf.hidden_size,
         hidden_dim=hf.intermediate_size,
         n_layers=hf.num_hidden_layers,
         n_heads=hf.num_attention_heads,
         n_kv_heads=hf.num_key_value_heads,
-        head_dim=hf.head_dim,
+        head_dim=head_dim,
         vocab_size=hf.vocab_size,
         max_positions=hf.max_position_embeddings,
         norm_eps=hf.rms_norm_eps,
-        rope=Rope.parse(hf.rope_parameters, hf.head_dim),
+        activation=supported(activation_key, getattr(hf, activation_key), ACTIVATIONS),
+        attention_scale=getattr(hf, "query_pre_attn_scalar", head_dim) ** -0.5,
+        rope=rope,
+        local_rope=local_rope,
+        window=window if any(windowed) else None,
+        windowed=windowed,
         tied=hf.tie_word_embeddings,
-        qkv_bias=hf.attention_bias,
-        o_bias=hf.attention_bias,
-        mlp_bias=hf.mlp_bias,
+        qkv_bias=family.qkv_bias or attention_bias,
+        o_bias=attention_bias,
+        mlp_bias=getattr(hf, "mlp_bias", False),
         source=source,
     )

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from runtime.cache import Cache
 from runtime.config import ModelConfig
-from runtime.layers import Embedding, Linear
+from runtime.layers import Embedding, Linear, Scale
+from runtime.rope import Rope
 from runtime.taps import Role, Tap
 
 
@@ -38,13 +39,16 @@ class Norm(nn.Module):
         return self.out(F.rms_norm(x, self.weight.shape, self.gain(self.weight), self.eps))
 
 
+def optional_norm(wanted: bool, dim: int, eps: float) -> nn.Module:
+    return Norm(dim, eps) if wanted else nn.Identity()
+
+
 class Positions(nn.Module):
     """Looks up the rotary tables. Those for queries carry the attention scale, which saves an op per layer."""
 
-    def __init__(self, config: ModelConfig, context: int) -> None:
+    def __init__(self, rope: Rope, scale: float, context: int) -> None:
         super().__init__()
-        cos, sin = config.rope.tables(context)
-        scale = config.head_dim**-0.5
+        cos, sin = rope.tables(context)
         tables = {"q_cos": cos * scale, "q_sin": sin * scale, "k_cos": cos, "k_sin": sin}
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
@@ -57,14 +61,13 @@ class Positions(nn.Module):
 
 
 class Rotate(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rope: Rope) -> None:
         super().__init__()
+        self.rope = rope
         self.straight, self.crossed, self.out = Tap(), Tap(), Tap()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        half = x.shape[-1] // 2
-        swapped = torch.cat([x[..., half:], x[..., :half]], dim=-1)
-        return self.out(self.straight(x * cos) + self.crossed(swapped * sin))
+        return self.out(self.straight(x * cos) + self.crossed(self.rope.swap_halves(x) * sin))
 
 
 class Attend(nn.Module):
@@ -93,7 +96,8 @@ class Attention(nn.Module):
         self.k_proj = Linear(config.dim, kv_dim, config.qkv_bias)
         self.v_proj = Linear(config.dim, kv_dim, config.qkv_bias)
         self.o_proj = Linear(q_dim, config.dim, config.o_bias)
-        self.q_rope, self.k_rope = Rotate(), Rotate()
+        self.q_norm, self.k_norm = (optional_norm(config.family.qk_norm, self.head_dim, config.norm_eps) for _ in "qk")
+        self.q_rope, self.k_rope = Rotate(config.rope), Rotate(config.rope)
         self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
         self.attend = Attend()
 
@@ -102,8 +106,8 @@ class Attention(nn.Module):
 
     def mix(self, x: Tensor, view: View, cache: Cache | None = None) -> Tensor:
         """Everything before the output projection."""
-        q = self.q_rope(self.heads(self.q_proj(x)), view.q_cos, view.q_sin)
-        k = self.k_rope(self.heads(self.k_proj(x)), view.k_cos, view.k_sin)
+        q = self.q_rope(self.q_norm(self.heads(self.q_proj(x))), view.q_cos, view.q_sin)
+        k = self.k_rope(self.k_norm(self.heads(self.k_proj(x))), view.k_cos, view.k_sin)
         keys, values = self.key(k).transpose(2, 3), self.heads(self.value(self.v_proj(x)))
         if cache is not None:
             keys, values = cache.extend(keys, values)
@@ -141,11 +145,14 @@ class Mlp(nn.Module):
         self.gate_proj = Linear(config.dim, config.hidden_dim, config.mlp_bias)
         self.up_proj = Linear(config.dim, config.hidden_dim, config.mlp_bias)
         self.down_proj = Linear(config.hidden_dim, config.dim, config.mlp_bias)
-        self.sigmoid, self.activated, self.gated = Tap(Role.FRACTION), Tap(), Tap()
+        self.sigmoid = Tap(Role.FRACTION) if config.activation == "silu" else None
+        self.activated, self.gated = Tap(), Tap()
         self.spikes: Spikes | None = None
 
     def gate(self, x: Tensor) -> Tensor:
         gate = self.gate_proj(x)
+        if self.sigmoid is None:
+            return self.activated(F.gelu(gate, approximate="tanh"))
         return self.activated(gate * self.sigmoid(gate.sigmoid()))  # QNN has no SiLU
 
     def mix(self, x: Tensor) -> Tensor:
@@ -165,11 +172,13 @@ class Block(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = Norm(config.dim, config.norm_eps)
         self.mlp = Mlp(config)
+        self.attention_out_norm = optional_norm(config.family.out_norms, config.dim, config.norm_eps)
+        self.mlp_out_norm = optional_norm(config.family.out_norms, config.dim, config.norm_eps)
         self.attended, self.out = Tap(), Tap()
 
     def forward(self, x: Tensor, view: View, cache: Cache | None = None) -> Tensor:
-        x = self.attended(x + self.self_attn(self.input_layernorm(x), view, cache))
-        return self.out(x + self.mlp(self.post_attention_layernorm(x)))
+        x = self.attended(x + self.attention_out_norm(self.self_attn(self.input_layernorm(x), view, cache)))
+        return self.out(x + self.mlp_out_norm(self.mlp(self.post_attention_layernorm(x))))
 
 
 class Decoder(nn.Module):
@@ -177,7 +186,10 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.context = config, context
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
-        self.positions = Positions(config, context)
+        self.embed_scale = Scale(config.dim**0.5, config.dim) if config.family.scaled_embedding else nn.Identity()
+        self.positions = Positions(config.rope, config.attention_scale, context)
+        self.local_positions = Positions(config.local_rope, config.attention_scale, context) if config.window else None
+        self.window_mask = Tap(Role.MASK) if config.window else None
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = Norm(config.dim, config.norm_eps)
         self.lm_head = Linear(config.dim, config.vocab_size, bias=False, role=Role.LOGITS)
@@ -187,19 +199,32 @@ class Decoder(nn.Module):
     def blocks(self) -> Iterator[Block]:
         return (block for block in self.layers if isinstance(block, Block))
 
-    def view(self, count: int, start: int = 0) -> View:
-        """The causal view of `count` tokens that follow `start` earlier ones."""
-        device, dtype = self.norm.weight.device, self.norm.weight.dtype
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embed_scale(self.embed_tokens(tokens))
+
+    def look(self, positions: Tensor, mask: Tensor, window_mask: Tensor | None = None) -> list[View]:
+        """The view of layers that see everything, then that of layers with a window, if the model has any."""
+        full = self.positions(positions, mask)
+        if self.local_positions is None or self.window_mask is None:
+            return [full]
+        narrowed = full.mask if window_mask is None else full.mask + self.window_mask(window_mask)
+        return [full, self.local_positions(positions, narrowed)]
+
+    def views(self, count: int, start: int = 0) -> list[View]:
+        """Each layer's causal view of `count` tokens that follow `start` earlier ones."""
+        device, dtype, window = self.norm.weight.device, self.norm.weight.dtype, self.config.window
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
-        mask = torch.full((1, 1, count, start + count), -torch.inf, device=device).triu_(start + 1)
-        view = self.positions(torch.arange(start, start + count, device=device)[None], mask)
-        return View(*(part.to(dtype) for part in view))
+        hidden = torch.full((1, 1, count, start + count), -torch.inf, device=device)
+        positions = torch.arange(start, start + count, device=device)[None]
+        views = self.look(positions, hidden.triu(start + 1), hidden.tril(start - window) if window else None)
+        views = [View(*(part.to(dtype) for part in view)) for view in views]
+        return [views[windowed] for windowed in self.config.windowed]
 
     def hidden(self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None) -> Tensor:
-        x, view = self.embed_tokens(tokens), self.view(tokens.shape[1], start)
-        for index, block in enumerate(self.layers):
-            x = block(x, view, caches[index] if caches else None)
+        x = self.embed(tokens)
+        for index, view in enumerate(self.views(tokens.shape[1], start)):
+            x = self.layers[index](x, view, caches[index] if caches else None)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -2,3 +2,4 @@
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
+TASK_BATCH = 4

@@ -2,14 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from runtime.batch import Script, write_batch
 from runtime.cache import BufferCache
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
+from runtime.layers import densify
+from runtime.model import fork
+
+PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
 
 
 class Engine(ABC):
@@ -29,6 +35,23 @@ class Engine(ABC):
     def rewind(self, position: int = 0) -> None:
         """Forget all but the first `position` tokens."""
         self.position = position
+
+    def logits(self, batch: Tensor) -> Tensor:
+        """Logits [B, N, vocabulary] for whole sequences [B, N], each from an empty cache."""
+        rows = []
+        for row in batch.tolist():
+            self.rewind()
+            rows.append(self.feed(row))
+        return torch.stack(rows)
+
+    def write(self, scripts: Sequence[Script], length: int, vocabulary: int, forced: int) -> None:
+        """Run each script greedily from an empty cache. Each supplies its first `forced` tokens itself."""
+        for script in scripts:
+            self.rewind()
+            tokens = [next(script) for _ in range(forced)]
+            with suppress(StopIteration):
+                while self.position + len(tokens) < length:
+                    tokens = [script.send(int(self.feed(tokens)[-1, :vocabulary].argmax()))]
 
     @abstractmethod
     def run(self, tokens: Sequence[int]) -> Tensor: ...
@@ -54,3 +77,17 @@ class EagerEngine(Engine):
             cache.length = self.position
         ids = torch.tensor([tokens], device=self.decoder.norm.weight.device)
         return self.decoder(ids, self.position, self.caches)[0]
+
+    @torch.no_grad()
+    def logits(self, batch: Tensor) -> Tensor:
+        length, batch = batch.shape[1], batch.to(self.decoder.norm.weight.device)
+        if length <= PIECE:
+            return self.decoder(batch).cpu()
+        caches = [BufferCache(length) for _ in self.decoder.layers]
+        pieces = [self.decoder.hidden(batch[:, at : at + PIECE], at, caches) for at in range(0, length, PIECE)]
+        return self.decoder.logits(torch.cat(pieces, 1)).cpu()
+
+    def write(self, scripts: Sequence[Script], length: int, vocabulary: int, forced: int) -> None:
+        decoder = fork(self.decoder)
+        densify(decoder)
+        write_batch(decoder, scripts, length, lambda logits: logits[:, :vocabulary].argmax(-1), forced)

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from runtime.engine import Engine
+from runtime.engine import PIECE, Engine
 from runtime.errors import Refusal
 from runtime.tokenizer import Tokenizer
-
-PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
 
 
 def generate(engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], limit: int) -> Iterator[int]:

@@ -47,6 +47,16 @@ class Embedding(Weighted):
         return self.out(self.quantized.dequantize(tokens.flatten()).unflatten(0, tokens.shape))
 
 
+class Scale(nn.Module):
+    def __init__(self, factor: float, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("factor", torch.full((dim,), factor, device="cpu"), persistent=False)
+        self.gain, self.out = Tap(Role.CONSTANT), Tap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(x * self.gain(self.factor))
+
+
 class HidePadding(nn.Module):
     """Floors the logits of rows that the tokenizer lacks. The stock runner samples from all of them."""
 
@@ -78,5 +88,7 @@ def densify(module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
     for layer in weighted(module).values():
         layer.assign(layer.matrix().to(dtype))
     for part in module.modules():
+        if isinstance(part, Scale):
+            part.to(dtype)
         for name, parameter in list(part.named_parameters(recurse=False)):
             setattr(part, name, frozen(parameter.to(dtype)))

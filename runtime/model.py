@@ -8,6 +8,7 @@ from torch import nn
 
 from runtime.decoder import Decoder
 from runtime.layers import quantized_weights
+from runtime.source import Source
 from runtime.tokenizer import Tokenizer
 
 M = TypeVar("M", bound=nn.Module)
@@ -17,7 +18,7 @@ M = TypeVar("M", bound=nn.Module)
 class Model:
     decoder: Decoder
     tokenizer: Tokenizer
-    origin: str | None  # the float checkpoint that this is, or was made from, if known
+    origin: Source | None  # the checkpoint that this is, or was made from, if known
     history: dict[str, Any] = field(default_factory=dict)  # how its weights were solved, for the record
 
     @property

@@ -63,6 +63,12 @@ def stage(name: str) -> Iterator[None]:
     console.print(f"{name:<28} {seconds:6.1f} s", markup=False, highlight=False)
 
 
+def note(text: str) -> None:
+    """Tell the user now, between stages."""
+    if (current := _journal.get()) and current.console:
+        current.console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+
 def track(items: Iterable[T]) -> Iterator[T]:
     """Move the current stage's bar as the items are used."""
     bar, listed = _bar.get(), list(items)

@@ -14,31 +14,42 @@ SCALINGS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+    "longrope": {"factor", "short_factor", "long_factor", "attention_factor"},
 }
+SHARED = {"original_max_position_embeddings"}  # Transformers copies this in whether or not it is used
 
 
 @dataclass(frozen=True)
 class Rope:
-    dims: int
+    head_dim: int
+    dims: int  # the first this many channels of a head turn
     theta: float
     kind: str
     scaling: dict[str, Any]
 
     @classmethod
-    def parse(cls, parameters: dict[str, Any], head_dim: int) -> "Rope":
+    def parse(cls, parameters: dict[str, Any], head_dim: int, max_positions: int) -> "Rope":
         scaling = {key: value for key, value in parameters.items() if key != "type"}
         kind, theta = scaling.pop("rope_type"), scaling.pop("rope_theta")
+        dims = int(head_dim * (scaling.pop("partial_rotary_factor", None) or 1))
         if kind not in SCALINGS:
             raise Refusal(f"config.json has rope_type {kind!r}; supported: {', '.join(SCALINGS)}.")
-        if unknown := sorted(scaling.keys() - SCALINGS[kind]):
+        if unknown := sorted(scaling.keys() - SCALINGS[kind] - SHARED):
             raise Refusal(f"config.json sets {unknown[0]}, which is not implemented for rope_type {kind!r}.")
-        return cls(head_dim, float(theta), kind, scaling)
+        if kind == "longrope" and scaling.get("attention_factor") is None:
+            first = scaling["original_max_position_embeddings"]
+            stretch = max(scaling.get("factor") or max_positions / first, 1)
+            scaling["attention_factor"] = math.sqrt(1 + math.log(stretch) / math.log(first))
+        return cls(head_dim, dims, float(theta), kind, scaling)
 
-    def frequencies(self) -> Tensor:
+    def frequencies(self, context: int) -> Tensor:
         """Radians per position, for each pair of channels."""
         plain = 1.0 / self.theta ** (torch.arange(0, self.dims, 2, device="cpu") / self.dims)
         if self.kind == "default":
             return plain
+        if self.kind == "longrope":  # a cache cannot change tables midway, so the context length decides
+            long = context > self.scaling["original_max_position_embeddings"]
+            return plain / torch.tensor(self.scaling["long_factor" if long else "short_factor"], device="cpu")
         slowed = plain / self.scaling["factor"]
         if self.kind == "linear":
             return slowed
@@ -49,6 +60,12 @@ class Rope:
 
     def tables(self, context: int) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines, [context, D], such that RoPE is `x * cos + swap_halves(x) * sin`."""
-        angles = torch.arange(context, device="cpu")[:, None] * self.frequencies()
-        cos, sin = angles.cos(), angles.sin()
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        angles = torch.arange(context, device="cpu")[:, None] * self.frequencies(context)
+        cos, sin = (part * self.scaling.get("attention_factor", 1.0) for part in (angles.cos(), angles.sin()))
+        still = cos.new_ones(context, self.head_dim - self.dims)
+        return torch.cat([cos, cos, still], -1), torch.cat([-sin, sin, 0 * still], -1)
+
+    def swap_halves(self, x: Tensor) -> Tensor:
+        """Each channel's partner. A channel that does not turn is its own."""
+        half, still = self.dims // 2, [x[..., self.dims :]] if self.dims < self.head_dim else []
+        return torch.cat([x[..., half : self.dims], x[..., :half], *still], dim=-1)

@@ -1,42 +1,31 @@
 """Opens any SOURCE as an engine with its tokenizer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from runtime import bundle
 from runtime.checkpoint import record
-from runtime.checkpoint.load import load_config, load_model
-from runtime.checkpoint.source import locate
-from runtime.defaults import CONTEXT
+from runtime.checkpoint.load import choose_context, load_model, open_checkpoint
 from runtime.engine import EagerEngine, Engine
 from runtime.errors import Refusal
 from runtime.progress import stage
 from runtime.qnn.engine import QnnEngine
-from runtime.tokenizer import Tokenizer, load_tokenizer
+from runtime.source import Source
 
 
-def resolve_context(source: str, wanted: int | None) -> int:
-    """The context length to run with: a model with static ranges has its own, and cannot go past it."""
-    folder = locate(source, weights=False)
-    if bundle.is_bundle(folder):
-        fixed = bundle.read_manifest(folder)["context"]
-    elif (fixed := record.calibrated_context(folder)) is None:
-        return wanted or min(CONTEXT, load_config(folder).max_positions)
-    if wanted and wanted > fixed:
-        raise Refusal(f"{source} was made for a context of {fixed}. Lower --max_seq_len, or export it again.")
-    return wanted or fixed
+class Runnable:
+    """A SOURCE whose tokenizer and context length are known, and whose weights are not yet loaded."""
 
+    def __init__(self, source: Source, context: int | None = None) -> None:
+        self.source, self.checkpoint = source, open_checkpoint(source)
+        folder = self.checkpoint.folder
+        self.bundle = folder if folder and bundle.is_bundle(folder) else None
+        fixed = bundle.read_manifest(self.bundle)["context"] if self.bundle else record.calibrated_context(folder)
+        if fixed and context and context > fixed:  # static ranges hold no further
+            raise Refusal(f"{source} was made for a context of {fixed}. Lower --max_seq_len, or export it again.")
+        self.context: int = (context or fixed) if fixed else choose_context(self.checkpoint, context)
+        self.tokenizer = self.checkpoint.tokenizer
 
-@contextmanager
-def open_source(source: str, context: int | None = None) -> Iterator[tuple[Engine, Tokenizer]]:
-    """A bundle runs its `.pte`; a hub id or a checkpoint folder runs in eager mode."""
-    folder, context = locate(source, weights=False), resolve_context(source, context)
-    engine: Engine
-    with stage("Loading"):
-        if bundle.is_bundle(folder):
-            tokenizer, engine = load_tokenizer(folder), QnnEngine(bundle.host_program(folder))
-        else:
-            model = load_model(source, context)
-            tokenizer, engine = model.tokenizer, EagerEngine(model.decoder)
-    with engine:
-        yield engine, tokenizer
+    def start(self) -> Engine:
+        """A bundle runs its `.pte`; anything else runs in eager mode."""
+        with stage("Loading"):
+            if self.bundle:
+                return QnnEngine(bundle.host_program(self.bundle))
+            return EagerEngine(load_model(self.source, self.context, self.checkpoint).decoder)

@@ -1,5 +1,6 @@
 """A model's tokenizer, with its BOS rule, its stop tokens and its chat template."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +17,12 @@ Message = dict[str, str]
 class Tokenizer:
     backend: Any  # a Transformers tokenizer
     stop_ids: tuple[int, ...]
+    sentencepiece: bytes | None = None  # ExecuTorch's C++ tokenizer needs this, where the model has one
+    rows: int = sys.maxsize  # of the model's embedding; an added token may have none, as Gemma 3's image token
 
     @cached_property
     def size(self) -> int:
-        return max(self.backend.get_vocab().values()) + 1
+        return min(max(self.backend.get_vocab().values()) + 1, self.rows)
 
     def __len__(self) -> int:
         return self.size
@@ -36,7 +39,10 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, without BOS."""
-        return self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        if max(ids, default=0) >= self.rows:
+            raise Refusal(f"The text holds {self.backend.decode(max(ids))}, a token that the model has no row for.")
+        return ids
 
     def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
         """A conversation in the model's template; with `ask`, up to where its answer starts."""
@@ -56,6 +62,8 @@ class Tokenizer:
         from transformers import GenerationConfig
 
         self.backend.save_pretrained(folder)
+        if self.sentencepiece:
+            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
         stops = list(self.stop_ids) or None
         GenerationConfig(bos_token_id=self.backend.bos_token_id, eos_token_id=stops).save_pretrained(folder)
 
@@ -74,4 +82,5 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     for path in (folder / "config.json", folder / "generation_config.json"):
         listed = read_json(path).get("eos_token_id") if path.exists() else None
         stops += listed if isinstance(listed, list) else [listed]
-    return Tokenizer(backend, tuple(dict.fromkeys(stop for stop in stops if stop is not None)))
+    native = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").exists() else None
+    return Tokenizer(backend, tuple(dict.fromkeys(stop for stop in stops if stop is not None)), native)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runtime.errors import Refusal
+
 LPBQ_LEVELS = 16  # the HTP stores a block's scale in 4 bits, as 1 to 16 times the channel's step
 SMALLEST_SCALE = 1e-9  # keeps a row of zeros from dividing by zero
 
@@ -63,6 +65,7 @@ class QuantizedWeight:
     codes: Tensor  # int8 [out, in]
     scales: Tensor  # float32 [out, groups]
     zeros: Tensor | None = None  # int8 [out, groups]
+    order: Tensor | None = None  # GPTQ's desc_act: for each input, its column in `codes`
 
     @classmethod
     def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> "QuantizedWeight":
@@ -71,11 +74,33 @@ class QuantizedWeight:
             steps += zeros[..., None]
         return cls(grid, steps.clamp_(grid.low, grid.high).flatten(1).to(torch.int8), scales, zeros)
 
+    @classmethod
+    def imported(
+        cls, name: str, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
+    ) -> "QuantizedWeight":
+        """From a file's tensors. `groups` is each input's group; float `codes` are weights yet to be rounded."""
+        scales, (size, spare) = scales.float().contiguous(), divmod(codes.shape[1], scales.shape[1])
+        order, plain = None, torch.arange(codes.shape[1]) // size
+        if spare or (groups is not None and not torch.equal(groups.long().sort().values, plain)):
+            raise Refusal(f"{name} has groups of unequal size, which are not implemented.")
+        if groups is not None and not torch.equal(groups.long(), plain):
+            sorting = groups.argsort(stable=True)
+            codes, order = codes[:, sorting], sorting.argsort()
+        zeros = zeros.char().contiguous() if zeros is not None and zeros.any() else None
+        grouped = scales.shape[1] > 1
+        # No format has a word for LPBQ, but the scales show it.
+        lpbq = grouped and zeros is None and torch.equal(torch.mul(*lpbq_parts(scales)), scales)
+        grid = Grid(bits, size if grouped else None, lpbq, zeros is None)
+        if codes.is_floating_point():
+            codes = cls.nearest(codes.float(), grid, scales, zeros).codes
+        return cls(grid, codes.contiguous(), scales, zeros, order)
+
     def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
         steps = self.grid.grouped(self.codes[rows]).float()
         if self.zeros is not None:
             steps -= self.zeros[rows][..., None]
-        return steps.mul_(self.scales[rows][..., None]).flatten(1)
+        matrix = steps.mul_(self.scales[rows][..., None]).flatten(1)
+        return matrix if self.order is None else matrix[:, self.order]
 
     @property
     def size(self) -> float:

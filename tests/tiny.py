@@ -123,3 +123,24 @@ def kl_from(source, model):
     tokens = random_tokens(8, model.decoder.context, seed=99)
     p, q = (x[..., :TOKENS].log_softmax(-1) for x in (transformers_logits(source, tokens), model.decoder(tokens)))
     return torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum").item() / tokens.numel()
+
+
+def as_meta(state, head_dim):
+    """A Llama state dict as Meta stores it."""
+    names = {"self_attn.q_proj": "attention.wq", "self_attn.k_proj": "attention.wk", "self_attn.v_proj": "attention.wv"}
+    names |= {
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+    }
+    names |= {"mlp.up_proj": "feed_forward.w3", "input_layernorm": "attention_norm", "model.": ""}
+    names |= {"post_attention_layernorm": "ffn_norm", "embed_tokens": "tok_embeddings", "lm_head": "output"}
+    converted = {}
+    for name, tensor in ({"lm_head.weight": state["model.embed_tokens.weight"]} | state).items():
+        if "q_proj" in name or "k_proj" in name:
+            first, second = tensor.view(-1, head_dim, tensor.shape[1]).chunk(2, 1)
+            tensor = torch.stack([first, second], 2).reshape(tensor.shape)
+        for theirs, meta in names.items():
+            name = name.replace(theirs, meta)
+        converted[name] = tensor
+    return converted

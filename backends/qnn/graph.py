@@ -58,6 +58,14 @@ class Graph:
         self.ops.append(Op(kind, inputs, output, params))
         return output
 
+    def prune(self) -> None:
+        """Drop the ops that no output needs, such as the global rotary tables of a model whose layers are all local."""
+        needed = set(self.outputs)
+        for op in reversed(self.ops):
+            if op.output in needed:
+                needed.update(op.inputs)
+        self.ops = [op for op in self.ops if op.output in needed]
+
 
 def fingerprint(graphs: dict[str, Graph]) -> str:
     """A SHA-256 of every op, shape, encoding and weight."""

@@ -1,12 +1,14 @@
 """Lowers a quantized model to `.pte` files that Qualcomm's stock runner can drive."""
 
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from backends.qnn.build import build_graphs
+from backends.qnn.build import build_graphs, takes_window_mask
 from backends.qnn.graph import Graph, fingerprint
+from backends.qnn.socs import Soc
 from runtime.model import Model
 from runtime.qnn.contract import DECODE
 from runtime.qnn.process import QnnProcess
@@ -48,6 +50,7 @@ def build_program(model: Model, prefill: int) -> Program:
         "kv_io_bit_width": cache.bits,
         "logits_scale": float(logits.scales[0]),
         "logits_zero_point": logits.zero,
+        **({"sliding_window": config.window} if config.window and takes_window_mask(decoder) else {}),
         **{name: token for name, token in special.items() if token is not None},
     }
     return Program(graphs, {f"get_{name}": value for name, value in constants.items()})
@@ -74,3 +77,12 @@ class Compilation:
 
     def __exit__(self, *_: object) -> None:
         self.process.close()
+
+
+def compiled_size(model: Model, prefill: int, soc: Soc) -> int:
+    """Bytes of the phone's file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "sized.pte"
+        with Compilation(build_program(model, prefill), soc.model, path, soc.shares_weights) as compilation:
+            compilation.wait()
+        return path.stat().st_size

@@ -46,8 +46,9 @@ class Part(nn.Module):
         return self.function(self.root, *inputs)
 
 
-def stem(decoder: Decoder, tokens: Tensor, mask: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    return decoder.embed_tokens(tokens), *decoder.positions(positions, mask)
+def stem(decoder: Decoder, tokens: Tensor, mask: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    *window_mask, positions = rest
+    return decoder.embed(tokens), *(part for view in decoder.look(positions, mask, *window_mask) for part in view)
 
 
 def layer(block: Block, x: Tensor, keys: Tensor, values: Tensor, *view: Tensor) -> tuple[Tensor, ...]:

@@ -131,6 +131,11 @@ def arithmetic(kind: str) -> Callable[..., Tensor]:
     return lambda site, *inputs: site.add(kind, list(inputs))
 
 
+def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
+    """QNN has the exact function only. The tanh form stays within 0.0005 of it."""
+    return site.add("Gelu", [x])
+
+
 def reshape(site: Site, x: Tensor, *_: object) -> Tensor:
     return x if x.shape == site.shape else site.add("Reshape", [x], x.quantization)
 
@@ -164,6 +169,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.add.Tensor: arithmetic("ElementWiseAdd"),
     aten.mul.Tensor: arithmetic("ElementWiseMultiply"),
     aten.sigmoid.default: arithmetic("Sigmoid"),
+    aten.gelu.default: gelu,
     aten.matmul.default: arithmetic("MatMul"),
     aten.reshape.default: reshape,
     aten.unsqueeze.default: reshape,

@@ -16,7 +16,12 @@ def transform(decoder: Decoder, seed: int) -> list[str]:
         untie(decoder)
         done.append("untied the head")
     fold_norms(decoder)
-    rotate_stream(decoder, stream_rotation(decoder, generator))
+    done.append("folded the norms")
+    if decoder.config.family.out_norms:
+        done.append("skipped the stream's rotation, which cannot pass the gains of the output norms")
+    else:
+        rotate_stream(decoder, stream_rotation(decoder, generator))
+        done.append("rotated the residual stream")
     balance_values(decoder, generator)
     balance_columns(decoder)
-    return [*done, "folded the norms", "rotated the residual stream", "rotated the values", "balanced the columns"]
+    return [*done, "rotated the values", "balanced the columns"]

@@ -5,31 +5,37 @@ from torch import Tensor
 
 from export.precision import fast_layers
 from export.transforms.balance import scale_outputs
-from runtime.decoder import Attention, Decoder
+from runtime.decoder import Attention, Decoder, Norm
+from runtime.layers import frozen
 
 
-def scale_keys(attention: Attention, factors: Tensor) -> None:
-    """Multiply keys by factors [K, D/2] and divide queries by them. RoPE mixes pairs, so a pair has one factor."""
-    channels = factors.repeat(1, 2)
-    group = attention.q_proj.shape[0] // channels.numel()
-    scale_outputs(attention.k_proj, channels.flatten())
-    scale_outputs(attention.q_proj, 1 / channels.repeat_interleave(group, 0).flatten())
+def scale_keys(attention: Attention, sizes: Tensor) -> None:
+    """Divide keys by their sizes [K, D], and multiply queries by them."""
+    normed = isinstance(attention.k_norm, Norm)
+    sizes = sizes.amax(0) if normed else sizes  # a norm's gain is shared by all heads
+    factors = (sizes.median() / sizes).clamp(1 / 64, 8)
+    if isinstance(attention.k_norm, Norm) and isinstance(attention.q_norm, Norm):
+        attention.k_norm.weight = frozen(attention.k_norm.weight * factors)
+        attention.q_norm.weight = frozen(attention.q_norm.weight / factors)
+    else:
+        group = attention.q_proj.shape[0] // factors.numel()
+        scale_outputs(attention.k_proj, factors.flatten())
+        scale_outputs(attention.q_proj, 1 / factors.repeat_interleave(group, 0).flatten())
 
 
 @torch.no_grad()
 def balance_keys(decoder: Decoder, samples: Tensor) -> None:
-    """Give every pair the same greatest length. RoPE keeps a pair's length, so this holds at every position."""
-    lengths: dict[object, Tensor] = {}
+    """Give every RoPE pair the same greatest length. RoPE keeps a pair's length, so this holds at every position."""
+    lengths = []
 
-    def measure(layer: object, _inputs: object, keys: Tensor) -> None:
-        pairs = keys.float().reshape(-1, decoder.config.n_kv_heads, 2, decoder.config.head_dim // 2)
-        lengths[layer] = pairs.square().sum(2).amax(0).sqrt()
+    def measure(_tap: object, _inputs: object, keys: Tensor) -> None:
+        squares = keys.float().square()
+        lengths.append((squares + decoder.config.rope.swap_halves(squares)).amax((0, 2)).sqrt().clamp_min(1e-20))
 
-    hooks = [block.self_attn.k_proj.register_forward_hook(measure) for block in decoder.blocks]
+    hooks = [block.self_attn.key.register_forward_hook(measure) for block in decoder.blocks]
     with fast_layers(decoder.norm.weight.device):
         decoder.hidden(samples.to(decoder.norm.weight.device))
     for hook in hooks:
         hook.remove()
-    for block in decoder.blocks:
-        found = lengths[block.self_attn.k_proj].clamp_min(1e-20)
-        scale_keys(block.self_attn, (found.median() / found).clamp(1 / 64, 8))
+    for block, sizes in zip(decoder.blocks, lengths, strict=True):
+        scale_keys(block.self_attn, sizes)

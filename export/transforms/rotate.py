@@ -21,9 +21,9 @@ def stream_rotation(decoder: Decoder, generator: torch.Generator) -> Tensor:
     """
     config, device = decoder.config, decoder.norm.weight.device
     rotation = random_rotation(config.dim, generator).to(device)
-    x = decoder.embed_tokens(torch.randint(config.vocab_size, (16, 1), generator=generator).to(device))
-    firsts, view = [], decoder.view(1)
-    for block in decoder.blocks:
+    x = decoder.embed(torch.randint(config.vocab_size, (16, 1), generator=generator).to(device))
+    firsts = []
+    for block, view in zip(decoder.blocks, decoder.views(1), strict=True):
         x = block(x, view)
         firsts.append(x.mean((0, 1)))
     sink = F.normalize(max(firsts, key=lambda first: first.norm().item()) @ rotation, dim=0)

@@ -1,75 +1,108 @@
 """Builds a decoder from a float or quantized checkpoint."""
 
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.checkpoint.source import canonical, locate
-from runtime.checkpoint.tensors import read_tensors
+from runtime import defaults
+from runtime.checkpoint import gptq, layout, record
+from runtime.checkpoint.hub import HubCheckpoint
+from runtime.checkpoint.meta import MetaCheckpoint
 from runtime.config import ModelConfig, parse_config
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
-from runtime.files import read_json
 from runtime.layers import weighted
 from runtime.model import Model
-from runtime.tokenizer import load_tokenizer
+from runtime.source import MetaFiles, Source, canonical, from_json
 from runtime.weights import QuantizedWeight
 
-
-def load_config(folder: Path) -> ModelConfig:
-    if not (folder / "config.json").exists():
-        raise Refusal(f"{folder} has no config.json, so it is not a Hugging Face checkpoint.")
-    return parse_config(read_json(folder / "config.json"))
+Checkpoint = HubCheckpoint | MetaCheckpoint
+FLOAT_COPY = "float"  # the folder in which a `fake` checkpoint keeps its float model
 
 
-def check_context(config: ModelConfig, context: int) -> None:
-    if context > config.max_positions:
-        raise Refusal(f"This model takes at most {config.max_positions} positions. Lower --max_seq_len to that.")
+def open_checkpoint(source: Source) -> Checkpoint:
+    return MetaCheckpoint(source) if isinstance(source, MetaFiles) else HubCheckpoint(source)
 
 
-def load_model(source: str, context: int) -> Model:
-    """Open a hub id or folder, in float32, for sequences of up to `context` tokens."""
-    folder = locate(source, weights=False)
-    config, tokenizer = load_config(folder), load_tokenizer(folder)
-    check_context(config, context)
-    if len(tokenizer) > config.vocab_size:
-        raise Refusal(f"The tokenizer has {len(tokenizer)} tokens, but the model has only {config.vocab_size} rows.")
-    tensors = read_tensors(locate(source))
-    if "quantization_config" not in config.source:
-        return Model(assemble(config, context, tensors, {}), tokenizer, canonical(source))
+def choose_context(checkpoint: Checkpoint, wanted: int | None) -> int:
+    """The length asked for; else that which stored ranges hold for; else the default."""
+    longest = parse_config(checkpoint.settings).max_positions
+    if wanted and wanted > longest:
+        raise Refusal(f"This model takes at most {longest} positions. Lower --max_seq_len to that.")
+    return wanted or record.calibrated_context(checkpoint.folder) or min(defaults.CONTEXT, longest)
 
-    from runtime.checkpoint import compressed, record
 
-    decoder = assemble(config, context, tensors, compressed.take_weights(config, tensors))
-    made = record.read(folder)
+def load_model(source: Source, context: int | None = None, opened: Checkpoint | None = None) -> Model:
+    """Open a model in float32, for sequences of up to `context` tokens."""
+    checkpoint = opened or open_checkpoint(source)
+    config, context = parse_config(checkpoint.settings), choose_context(checkpoint, context)
+    tokenizer = replace(checkpoint.tokenizer, rows=config.vocab_size)
+    if tokenizer.backend.vocab_size > config.vocab_size:
+        raise Refusal(
+            f"The tokenizer has {len(checkpoint.tokenizer)} tokens, but the model has only {config.vocab_size} rows."
+        )
+    tensors = checkpoint.tensors()
+    weights = take_weights(checkpoint.settings.get("quantization_config"), tensors)
+    decoder = assemble(config, context, layout.from_stored(config, {**tensors, **weights}))
+    if not (made := record.read(checkpoint.folder)):
+        return Model(decoder, tokenizer, canonical(source))
     record.restore_ranges(made, decoder, len(tokenizer))
-    return Model(decoder, tokenizer, made.get("origin"), made.get("history", {}))
+    copy = checkpoint.folder and checkpoint.folder / FLOAT_COPY
+    origin = canonical(str(copy)) if copy and copy.is_dir() else from_json(made["origin"])
+    return Model(decoder, tokenizer, origin, made["history"])
 
 
-def assemble(
-    config: ModelConfig, context: int, tensors: dict[str, Tensor], quantized: dict[str, QuantizedWeight]
-) -> Decoder:
+def load_origin(model: Model) -> Model | None:
+    """The checkpoint that this model was made from, read afresh. None if it has moved or changed its shape."""
+    try:
+        original = load_model(model.origin, model.decoder.context) if model.origin else None
+    except Refusal:
+        return None
+    shapes = [replace(each.decoder.config, tied=False) for each in (model, original) if each]
+    return original if shapes[0] == shapes[-1] else None
+
+
+def take_weights(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
+    if not settings:
+        return {}
+    method = settings.get("quant_method")
+    try:
+        if method in ("gptq", "auto-round"):
+            return gptq.take_weights(settings, tensors)
+        if method == "compressed-tensors":
+            from runtime.checkpoint import compressed
+
+            return compressed.take_weights(settings, tensors)
+    except KeyError as error:
+        raise Refusal(f"This {method} checkpoint lacks {error.args[0]}.") from error
+    raise Refusal(f"config.json has quant_method {method!r}; supported: compressed-tensors, gptq, auto-round.")
+
+
+def assemble(config: ModelConfig, context: int, state: layout.State) -> Decoder:
     """Every tensor must have its place, and every place its tensor."""
     with torch.device("meta"):
         decoder = Decoder(config, context)
-    layers = weighted(decoder)
-    for name, weight in quantized.items():
-        if name not in layers or weight.codes.shape != layers[name].shape:
-            raise Refusal(f"The checkpoint's {name} does not fit the model in config.json.")
-        layers[name].quantize(weight)
-    state = {name: tensor.float() for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    if config.tied and "embed_tokens.weight" in state and "lm_head" not in quantized:
+    wanted, layers = decoder.state_dict(), weighted(decoder)
+    if config.tied and "embed_tokens.weight" in state:
         state.setdefault("lm_head.weight", state["embed_tokens.weight"])
-    wanted = decoder.state_dict()
     if missing := sorted(wanted.keys() - state.keys()):
         raise Refusal(f"The checkpoint lacks {missing[0]}, which config.json calls for.")
-    if extra := sorted(state.keys() - wanted.keys()):
-        raise Refusal(f"The checkpoint has {extra[0]}, for which config.json has no place.")
-    for name, tensor in state.items():
-        if tensor.shape != wanted[name].shape:
-            raise Refusal(f"{name} has shape {list(tensor.shape)}, but config.json says {list(wanted[name].shape)}.")
+    floats = {}
+    for name, value in state.items():
+        tensor = value if isinstance(value, Tensor) else value.scales
+        if name not in wanted:
+            if name.endswith(".bias") and not tensor.any():  # AutoGPTQ gives every layer one
+                continue
+            raise Refusal(f"The checkpoint has {name}, for which config.json has no place.")
+        if (shape := (value if isinstance(value, Tensor) else value.codes).shape) != wanted[name].shape:
+            raise Refusal(f"{name} has shape {list(shape)}, but config.json says {list(wanted[name].shape)}.")
         if not tensor.sum().isfinite():
             raise Refusal(f"{name} holds NaN or infinity. The checkpoint is damaged.")
-    decoder.load_state_dict(state, assign=True)
+        if isinstance(value, Tensor):
+            floats[name] = value
+        else:
+            layers[name.removesuffix(".weight")].quantize(value)
+    decoder.load_state_dict(floats, assign=True)
     return decoder.requires_grad_(False).eval()

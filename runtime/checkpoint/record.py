@@ -9,6 +9,7 @@ from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.files import read_versioned, write_json
 from runtime.model import Model
+from runtime.source import to_json
 from runtime.taps import Encoding, encodings, taps
 
 RECORD = "activation_ranges.json"
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 def write(folder: Path, model: Model) -> None:
     ranges = {name: astuple(encoding) for name, encoding in encodings(model.decoder).items()}
     content = {
-        "origin": model.origin,
+        "origin": to_json(model.origin),
         "context": model.decoder.context,
         "history": model.history,
         "spikes": spikes(model.decoder),
@@ -27,12 +28,12 @@ def write(folder: Path, model: Model) -> None:
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path | None) -> dict[str, Any]:
     """Empty for a checkpoint that another tool wrote."""
-    return read_versioned(folder / RECORD, FORMAT_VERSION) if (folder / RECORD).exists() else {}
+    return read_versioned(folder / RECORD, FORMAT_VERSION) if folder and (folder / RECORD).exists() else {}
 
 
-def calibrated_context(folder: Path) -> int | None:
+def calibrated_context(folder: Path | None) -> int | None:
     """The longest sequence for which the stored ranges hold, if there are any."""
     record = read(folder)
     return record["context"] if record.get("ranges") else None

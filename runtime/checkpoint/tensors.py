@@ -1,32 +1,30 @@
-"""Reads the tensor files of a Hugging Face folder."""
+"""Reads one file of tensors. A pickle is read with `weights_only`, so it cannot run code."""
 
+import pickle
+import zipfile
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
 
 from runtime.errors import Refusal
-from runtime.files import read_json
-
-WEIGHTS = "model.safetensors"
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """All tensors, under the decoder's names."""
-    index = folder / f"{WEIGHTS}.index.json"
-    names = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [WEIGHTS]
-    tensors: dict[str, Tensor] = {}
-    for name in names:
-        try:
-            tensors |= load_file(folder / name)
-        except FileNotFoundError as error:
-            raise Refusal(f"{folder} has no {name}.") from error
-        except SafetensorError as error:
-            raise Refusal(f"{folder / name} is damaged or cut short ({error}). Download it again.") from error
-    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
-
-
-def stored_name(name: str) -> str:
-    """The name that Transformers gives to one of the decoder's modules or tensors."""
-    return name if name.startswith("lm_head") else f"model.{name}"
+def read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise Refusal(f"{path} does not exist.")
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise Refusal(
+            f"{path} is damaged, or holds more than tensors and could run code. It was not loaded."
+        ) from error
+    except (SafetensorError, RuntimeError, EOFError, IndexError, KeyError) as error:
+        raise Refusal(f"{path} is damaged or cut short. Download it again.") from error
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} does not hold named tensors.")
+    return content

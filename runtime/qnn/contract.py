@@ -3,7 +3,7 @@
 With context C and N new tokens, a method takes tokens [1, N], a mask [1, 1, N, C], positions [1, N],
 each layer's keys [1, K, D, C - N], then each layer's values [1, K, C - N, D]. It returns logits
 [1, N, V], then the new keys and the new values. The past fills the mask from the left, and the new
-tokens take its last N columns.
+tokens take its last N columns. A model with a sliding window takes a second mask before the positions.
 """
 
 PREFILL = "prefill_forward"

@@ -20,6 +20,7 @@ class Emulator:
         dtype = np.dtype(f"uint{self.constant('kv_io_bit_width')}")
         self.keys = np.zeros((layers, 1, heads, dim, self.context), dtype)
         self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
+        self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
 
     def constant(self, name: str) -> Any:
@@ -35,7 +36,11 @@ class Emulator:
         mask[..., past:] = np.tri(width) * ATTEND
         ids = np.array([tokens + [0] * (width - count)], np.int32)
         positions = np.arange(start, start + width, dtype=np.int32)[None]
-        inputs = [ids, mask, positions, *self.keys[..., :past], *self.values[..., :past, :]]
+        masks = [mask]
+        if self.window:
+            ages = positions.T - np.concatenate([np.arange(past), positions[0]])
+            masks.append(mask * (ages < self.window))
+        inputs = [ids, *masks, positions, *self.keys[..., :past], *self.values[..., :past, :]]
         outputs = self.methods[method].execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
         logits, *entries = (output.numpy() for output in outputs)
         layers = len(self.keys)

@@ -19,7 +19,7 @@ class Prefill(torch.nn.Module):
         self.decoder = decoder
 
     def forward(self, tokens, mask, positions):
-        x, view = self.decoder.embed_tokens(tokens), self.decoder.positions(positions, mask)
+        x, view = self.decoder.embed(tokens), self.decoder.positions(positions, mask)
         for block in self.decoder.layers:
             x = block(x, view)
         return self.decoder.logits(x)

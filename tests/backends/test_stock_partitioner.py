@@ -6,7 +6,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 import tiny
 from backends.qnn.lower import Compilation, build_program
 from eval.metrics import divergence
-from runtime.checkpoint.compressed import save_quantized
+from runtime.checkpoint.save import save_model
 from runtime.qnn.engine import QnnEngine
 from runtime.qnn.process import QnnProcess
 from runtime.qnn.sdk import library_folder
@@ -14,7 +14,7 @@ from runtime.qnn.sdk import library_folder
 
 def test_the_stock_partitioner_gives_one_partition_that_matches(tmp_path, monkeypatch, request):
     model = tiny.quantized(tiny.write_checkpoint(tmp_path / "float"), context=32)
-    save_quantized(model, tmp_path / "quantized")
+    save_model(model, tmp_path / "quantized")
     tokens = tiny.random_tokens(16).tolist()
     with Compilation(build_program(model, 16), "SM8650", tmp_path / "fast.pte", False) as compilation:
         compilation.wait()

@@ -102,7 +102,7 @@ def test_the_default_folder_is_new_each_time(checkpoint, tmp_path, command, monk
         (["--pin", "nothing=8"], "matches no layer"),
         (["--pin", "v_proj"], "PATTERN=BITS"),
         (["--target-kl", 0.1, "--target-size", 5], "not both"),
-        (["--target-size", 0.01], "with nothing promoted"),
+        (["--target-size", 0.01], "With nothing promoted"),
         (["--text", "missing.txt"], "missing.txt"),
         (["--model", "/no/such/folder"], "neither a folder"),
         (["--wrong"], "--wrong"),

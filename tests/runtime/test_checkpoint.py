@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from runtime.checkpoint.compressed import save_quantized
 from runtime.checkpoint.load import load_model
+from runtime.checkpoint.save import save_model
 from runtime.errors import Refusal
 from runtime.layers import quantized_weights
 from runtime.taps import encodings
@@ -79,7 +79,7 @@ def test_stop_tokens_and_bos_come_from_the_checkpoint(folder, tmp_path):
 )
 def test_saving_and_loading_is_bit_exact(checkpoint, tmp_path, options):
     model, tokens = tiny.quantized(checkpoint, **options), tiny.random_tokens(2, 64)
-    save_quantized(model, tmp_path)
+    save_model(model, tmp_path)
     loaded = load_model(str(tmp_path), 64)
     assert torch.equal(loaded.decoder(tokens), model.decoder(tokens))
     assert encodings(loaded.decoder) == encodings(model.decoder)

@@ -1,0 +1,73 @@
+"""Decides what of an already quantized model can be kept for this target."""
+
+from collections import Counter
+from dataclasses import replace
+
+from backends.qnn import encodings as qnn
+from export.activations import cache_bits, quantize_activations
+from export.calibration import gather
+from export.plan import EMBEDDING, HEAD
+from export.quantize import quantize
+from export.recipe import WEIGHT_OPTIONS, Recipe
+from export.solvers import rtn
+from export.userdata import Document
+from runtime import activations
+from runtime.errors import Refusal
+from runtime.layers import densify, quantized_weights, weighted
+from runtime.model import Model
+from runtime.progress import note, stage
+from runtime.weights import Grid
+
+
+def obstacle(model: Model, recipe: Recipe) -> str | None:
+    """Why the target cannot take these weights as they are."""
+    for name, weight in quantized_weights(model.decoder).items():
+        if weight.order is not None:
+            return f"{name} has scattered groups (desc_act), which no target can store"
+        if not recipe.scheme.backend:
+            continue
+        if not qnn.runs(weight.grid, recipe.soc) or (name == EMBEDDING and weight.grid.group_size):
+            return f"{name} is {weight.grid}, which {recipe.soc.model} cannot run"
+        if (weight.scales <= 0).any():
+            return f"{name} has scales that are not positive, which {recipe.soc.model} cannot run"
+    return None
+
+
+def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:
+    """Options that shape the weights mean nothing when the weights are kept, unless they say what is so already."""
+    made = model.history.get("recipe", {})
+    asked = [name for name in WEIGHT_OPTIONS if getattr(recipe, name) != getattr(Recipe, name)]
+    differing = [name for name in asked if str(getattr(recipe, name)) != str(made.get(name))]
+    grids = Counter(
+        w.grid.bits for name, w in quantized_weights(model.decoder).items() if name not in (EMBEDDING, HEAD)
+    )
+    if recipe.quantization_mode and recipe.scheme.bits != min(grids, default=recipe.scheme.bits):
+        differing.append("quantization_mode")
+    if differing:
+        raise Refusal(
+            f"These weights are already solved, so --{differing[0]} would do nothing. Start from the float model."
+        )
+
+
+def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list[int]) -> Model:
+    """The model, quantized for the recipe's target with the least work. It is changed in place."""
+    if not model.is_quantized:
+        return quantize(model, recipe, documents, probe)
+    if reason := obstacle(model, recipe):
+        note(f"{reason}, so the weights must be solved again. The check's KL is what that costs.")
+        activations.clear(model.decoder)
+        densify(model.decoder)
+        solved = quantize(model, recipe, documents, probe)
+        return replace(solved, history=solved.history | {"solved_again": reason})
+    check_nothing_is_ignored(model, recipe)
+    if not recipe.scheme.backend:
+        activations.clear(model.decoder)
+        return model
+    for layer in weighted(model.decoder).values():  # other tools leave the head and the embedding in float
+        if layer.quantized is None:
+            layer.quantize(rtn.solve(layer.weight, Grid(8)))
+    usable = (recipe.kv_bits,) if recipe.kv_bits else (8, 16) if recipe.soc.has_wide_matmul else (8,)
+    if cache_bits(model) not in usable or documents:
+        with stage("Activation ranges"):
+            quantize_activations(model, gather(model, recipe, documents, 0), recipe)
+    return model

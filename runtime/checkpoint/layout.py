@@ -1,0 +1,81 @@
+"""Converts between the decoder's tensors and those that each family's checkpoints store."""
+
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runtime.config import ModelConfig
+from runtime.errors import Refusal
+from runtime.weights import QuantizedWeight
+
+State = dict[str, Tensor | QuantizedWeight]
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# Stored name: the decoder's. Everywhere else, post_attention_layernorm is the norm before the MLP.
+OUT_NORMS = {
+    "post_attention_layernorm": "attention_out_norm",
+    "pre_feedforward_layernorm": "post_attention_layernorm",
+    "post_feedforward_layernorm": "mlp_out_norm",
+}
+
+
+def renamed(name: str, names: dict[str, str]) -> str:
+    return ".".join(names.get(part, part) for part in name.split("."))
+
+
+def stored_together(config: ModelConfig, name: str) -> list[str]:
+    """The layers that share a stored matrix with this one, and so must share its grid."""
+    parent, _, last = name.rpartition(".")
+    parts = next((parts for parts in FUSED.values() if config.family.fused and last in parts), None)
+    return [f"{parent}.{part}" for part in parts] if parts else [name]
+
+
+def split(value: Tensor | QuantizedWeight, sizes: list[int]) -> list[Tensor] | list[QuantizedWeight]:
+    if isinstance(value, Tensor):
+        return list(value.split(sizes))
+    zeros = [None] * len(sizes) if value.zeros is None else value.zeros.split(sizes)
+    parts = zip(value.codes.split(sizes), value.scales.split(sizes), zeros, strict=True)
+    return [replace(value, codes=codes, scales=scales, zeros=zero) for codes, scales, zero in parts]
+
+
+def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
+    weights = [part for part in parts if isinstance(part, QuantizedWeight)]
+    if not weights:
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    zeros = [weight.zeros for weight in weights if weight.zeros is not None]
+    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
+    return replace(weights[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+
+
+def from_stored(config: ModelConfig, stored: State) -> State:
+    q, kv = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+    sizes, state = {"qkv_proj": [q, kv, kv], "gate_up_proj": [config.hidden_dim] * 2}, State()
+    for key, value in stored.items():
+        name = renamed(key.removeprefix("model."), OUT_NORMS if config.family.out_norms else {})
+        if isinstance(value, Tensor):
+            value = value.float() + config.family.norm_offset if name.endswith("norm.weight") else value.float()
+        if fused := re.search("|".join(FUSED), name):
+            if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes[fused[0]]):
+                raise Refusal(f"The checkpoint's {key} does not fit the model in config.json.")
+            parts = zip(FUSED[fused[0]], split(value, sizes[fused[0]]), strict=True)
+            state.update({name.replace(fused[0], part): piece for part, piece in parts})  # type: ignore[misc]
+        elif not name.endswith("rotary_emb.inv_freq"):
+            state[name] = value
+    return state
+
+
+def to_stored(config: ModelConfig, state: State) -> State:
+    names = {ours: theirs for theirs, ours in OUT_NORMS.items()} if config.family.out_norms else {}
+    names |= {part: whole for whole, parts in FUSED.items() for part in parts} if config.family.fused else {}
+    stored = State()
+    for name in state:
+        module, _, kind = name.rpartition(".")
+        key = ("" if module == "lm_head" else "model.") + renamed(name, names)
+        if key not in stored:
+            parts = [state[f"{member}.{kind}"] for member in stored_together(config, module)]
+            value = join(parts) if len(parts) > 1 else parts[0]
+            is_gain = isinstance(value, Tensor) and name.endswith("norm.weight")
+            stored[key] = value - config.family.norm_offset if isinstance(value, Tensor) and is_gain else value
+    return stored

@@ -1,0 +1,64 @@
+"""What a user's SOURCE is: a hub id, a folder, or the three files of Meta's format."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runtime.errors import Refusal
+
+
+@dataclass(frozen=True)
+class MetaFiles:
+    checkpoint: str
+    tokenizer: str
+    params: str | None = None  # llama2.c keeps these in its checkpoint
+
+    def __str__(self) -> str:
+        return self.checkpoint
+
+
+Source = str | MetaFiles  # a hub id may end in @REVISION
+
+
+def canonical(source: Source) -> Source:
+    """A name for the source that still finds it from another working directory."""
+
+    def absolute(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.absolute()) if path.exists() else name
+
+    if isinstance(source, str):
+        return absolute(source)
+    return MetaFiles(absolute(source.checkpoint), absolute(source.tokenizer), source.params and absolute(source.params))
+
+
+def to_json(source: Source | None) -> Any:
+    return vars(source) if isinstance(source, MetaFiles) else source
+
+
+def from_json(stored: Any) -> Source | None:
+    return MetaFiles(**stored) if isinstance(stored, dict) else stored
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("other ways to name the model")
+    group.add_argument("--revision", help="a branch, tag or commit of the hub id; ID@REVISION is the same")
+    group.add_argument("-c", "--checkpoint", metavar="PATH", help="Meta's consolidated.00.pth, or llama2.c's .pt")
+    group.add_argument("-p", "--params", metavar="PATH", help="Meta's params.json")
+    group.add_argument("-t", "--tokenizer_path", metavar="PATH", help="tokenizer.model or tokenizer.json")
+
+
+def from_flags(args: argparse.Namespace, named: str | None, default: str | None = None) -> Source:
+    """The model that a command line names: `named` is its SOURCE or --model."""
+    if args.checkpoint:
+        if named or args.revision:
+            raise Refusal("-c, -p and -t name the model by themselves. Drop the other name, or drop them.")
+        if not args.tokenizer_path:
+            raise Refusal("-c needs -t, the model's tokenizer.model or tokenizer.json.")
+        return MetaFiles(args.checkpoint, args.tokenizer_path, args.params)
+    if args.params or args.tokenizer_path:
+        raise Refusal("-p and -t go with -c, the checkpoint. A hub id or folder brings its own.")
+    if not (name := named or default):
+        raise Refusal("Name the model: a hub id, a checkpoint folder, a bundle, or -c, -p and -t.")
+    return f"{name}@{args.revision}" if args.revision else name
