@@ -14,6 +14,7 @@ from runtime.sampling import draw
 
 BATCH_TOKENS = 1024
 LOGIT_ROWS = 128
+WIDEST = 4096
 TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times the mean
 
 
@@ -27,16 +28,21 @@ def backpropagate(features: Tensor, head: Tensor, slope: Callable[[slice, Tensor
 
 
 def output_hessians(decoder: Decoder, samples: Tensor, seed: int) -> dict[str, Tensor]:
-    """For each linear of the blocks, the Fisher information of its outputs, per token."""
+    """For each linear of the blocks, the Fisher information of its outputs, per token.
+
+    A layer wider than WIDEST gets only the diagonal, so that the Hessians never outgrow the model.
+    """
     device, generator = decoder.norm.weight.device, torch.Generator().manual_seed(seed)
     layers = {f"layers.{name}": layer for name, layer in weighted(decoder.layers).items()}
-    hessians = {name: torch.zeros(layer.shape[0], layer.shape[0], device=device) for name, layer in layers.items()}
+    widths = {name: layer.shape[0] for name, layer in layers.items()}
+    hessians = {name: torch.zeros([n, n] if n <= WIDEST else [n], device=device) for name, n in widths.items()}
 
     def record(name: str, gradient: Tensor) -> None:
         rows = gradient[:, 1:].flatten(0, 1)  # the first token is an attention sink, with a gradient unlike any other
         energy = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square()
         rows = rows * (TOKEN_CAP * energy.mean() / energy.clamp_min(1e-30)).clamp_max(1).sqrt().to(rows.dtype)
-        hessians[name].add_(rows.T @ rows, alpha=1 / samples.numel())
+        gram = rows.T @ rows if hessians[name].ndim == 2 else rows.float().square().sum(0)
+        hessians[name].add_(gram, alpha=1 / samples.numel())
 
     def watch(name: str, _layer: object, _inputs: object, output: Tensor) -> None:
         output.register_hook(partial(record, name))

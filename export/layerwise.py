@@ -122,7 +122,8 @@ class Pass:
         grid, rows, wanted = self.plan[name], None, matrix
         weight = self.solver.solve(matrix, grid, costs)
         if self.effort.refined or self.solver.compensates:
-            if (outputs := self.hessians.get(name)) is not None:
+            outputs = self.hessians.get(name)
+            if outputs is not None and outputs.ndim == 2:
                 order = (outputs.diagonal() * weight.scales.mean(1).square()).argsort(descending=True, stable=True)
                 hessian = damped(outputs + ROW_DAMPING * self.scarcity * outputs.diagonal().diag(), 0)
                 rows = factor(hessian, order, -(-len(matrix) // BANDS))
@@ -130,9 +131,9 @@ class Pass:
             if grid.group_size and not self.recipe.static_groups:
                 refitted = self.solver.solve(wanted, grid, costs)
                 weight, wanted = compensate(matrix, refitted, columns, rows, self.recipe.block_size)
-            if rows:
-                error = wanted - weight.dequantize()
-                self.solution.losses[name] = (rows.costs @ error.square() @ columns.costs).item() / 2
+            if outputs is not None:
+                error, row_costs = wanted - weight.dequantize(), rows.costs if rows else outputs
+                self.solution.losses[name] = (row_costs @ error.square() @ columns.costs).item() / 2
         layer.quantize(weight)
         if (self.solver.tune or self.effort.distill) and name != HEAD:
             self.solution.wanted[name] = wanted

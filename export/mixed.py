@@ -15,7 +15,7 @@ from runtime.weights import Grid
 BLOCK = 32
 PROBE_ROWS = 32
 ROUNDS = 4
-AIM = 0.95  # of the target KL, since each solve lands a little off its prediction
+AIM = 0.95  # of the target, since each attempt lands a little off its prediction
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,21 @@ def spare_bytes(size: float, recipe: Recipe) -> float:
     return recipe.target_size * 1e6 - size
 
 
-def within_size(decoder: Decoder, plan: Plan, steps: list[Promotion], room: float) -> Plan:
+def within_size(
+    decoder: Decoder, plan: Plan, steps: list[Promotion], recipe: Recipe, size_of: Callable[[Plan], float]
+) -> Plan:
+    """The best promotions that fit, as `size_of` measures them."""
+    smallest = size_of(plan)
+    room = allowed = spare_bytes(smallest, recipe)
+    for _ in range(ROUNDS):
+        promoted = spend(decoder, plan, steps, room)
+        if (added := size_of(promoted) - smallest) <= allowed:
+            return promoted
+        room *= AIM * allowed / added
+    return plan
+
+
+def spend(decoder: Decoder, plan: Plan, steps: list[Promotion], room: float) -> Plan:
     plan, layers = dict(plan), weighted(decoder)
     for step in steps:
         cost = sum(step.grid.size(*layers[name].shape) - plan[name].size(*layers[name].shape) for name in step.layers)

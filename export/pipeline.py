@@ -21,7 +21,7 @@ from export.reuse import prepare
 from export.verify import verify
 from runtime import bundle
 from runtime.checkpoint.load import load_model, open_checkpoint
-from runtime.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.errors import CheckFailed, Refusal
 from runtime.files import read_text
 from runtime.layers import weighted
 from runtime.model import Model
@@ -67,9 +67,10 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
             result.require(recipe)
             if recipe.lowers:
                 lower(model, recipe, work, manifest)
-        except (HalfbyteError, KeyboardInterrupt) as error:
+        except BaseException as error:
             kept = keep_unfinished(work, folder, manifest)
-            raise type(error)(f"{error}\nThe quantized checkpoint is kept in {kept / bundle.QUANTIZED}.") from error
+            error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
+            raise
         manifest["seconds"] = times.seconds | {"Total": time.perf_counter() - began}
         manifest = bundle.write_manifest(work, manifest)
         return destination.publish(work, folder), manifest

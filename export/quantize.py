@@ -1,7 +1,9 @@
 """Takes a float model to a quantized one, and measures what each stage gains."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
@@ -16,7 +18,7 @@ from export.layerwise import Pass
 from export.modes import EFFORTS
 from export.plan import Plan, base_plan, weight_bytes
 from export.recipe import Recipe
-from export.solvers import SOLVERS
+from export.solvers import SOLVERS, rtn
 from export.transforms import transform
 from export.transforms.keys import balance_keys
 from export.userdata import Document
@@ -29,7 +31,7 @@ from runtime.progress import stage, track
 
 PROBE_TOKENS = 512
 KEY_SAMPLES = 4
-SIZE_MARGIN = 1.01  # promoted layers compile to slightly larger graphs
+SIZE_MARGIN = 1.002  # two compilations never come out quite the same
 
 
 class Ladder:
@@ -153,14 +155,25 @@ class Fitting:
             quantize_activations(candidate, self.calibration, self.recipe)
         return candidate
 
+    def sizer(self) -> Callable[[Plan], float]:
+        """The bytes that a plan ships as. The graphs take room too, and only the compiler knows how much."""
+        recipe, exact = self.recipe, self.model.decoder
+        if not recipe.scheme.backend:
+            return partial(weight_bytes, exact)
+        sized = self.finished()
+
+        def measure(plan: Plan) -> float:
+            for (name, layer), source in zip(weighted(sized.decoder).items(), weighted(exact).values(), strict=True):
+                layer.quantize(rtn.solve(source.weight, plan[name]))  # the size depends on the grids, not the codes
+            return compiled_size(sized, recipe.prefill(exact.context), recipe.soc) * SIZE_MARGIN
+
+        return measure
+
     def promote(self, plan: Plan) -> None:
         recipe, exact = self.recipe, self.model.decoder
         steps = mixed.promotions(exact, plan, self.solution.losses, recipe)
         if not recipe.target_kl:
-            size = weight_bytes(exact, plan)
-            if recipe.scheme.backend:  # the compiled graphs take room too, and only the compiler knows how much
-                size = compiled_size(self.finished(), recipe.prefill(exact.context), recipe.soc) * SIZE_MARGIN
-            self.solve(mixed.within_size(exact, plan, steps, mixed.spare_bytes(size, recipe)))
+            self.solve(mixed.within_size(exact, plan, steps, recipe, self.sizer()))
             return
 
         def attempt(grids: Plan) -> float:

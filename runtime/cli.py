@@ -73,9 +73,9 @@ def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequ
     except (HalfbyteError, OSError) as error:
         if verbose:
             logging.exception("The command failed.")
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return error.status if isinstance(error, HalfbyteError) else Refusal.status
     except KeyboardInterrupt as interrupt:
-        print(f"Interrupted.{interrupt}", file=sys.stderr)
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), sep="\n", file=sys.stderr)
         return 130
     return 0

@@ -5,6 +5,7 @@ from runtime.checkpoint import record
 from runtime.checkpoint.load import choose_context, load_model, open_checkpoint
 from runtime.engine import EagerEngine, Engine
 from runtime.errors import Refusal
+from runtime.layers import densify
 from runtime.progress import stage
 from runtime.qnn.engine import QnnEngine
 from runtime.source import Source
@@ -28,4 +29,6 @@ class Runnable:
         with stage("Loading"):
             if self.bundle:
                 return QnnEngine(bundle.host_program(self.bundle))
-            return EagerEngine(load_model(self.source, self.context, self.checkpoint).decoder)
+            decoder = load_model(self.source, self.context, self.checkpoint).decoder
+            densify(decoder)
+            return EagerEngine(decoder)

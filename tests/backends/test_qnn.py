@@ -80,7 +80,7 @@ def test_a_cache_has_one_encoding_in_and_out_of_both_methods(model):
             "group_size": 32,
             "head_bits": 4,
             "embedding_bits": 4,
-            "pin": ("*.v_proj=8", "*.0.*.o_proj=4", "*.q_proj=4g16"),
+            "pin": ("*.v_proj=8", "*.0.*.o_proj=4", "*.q_proj=4g16", "*.k_proj=4g64", "*.down_proj=4g128"),
         },
     ],
     ids=["8-bit weights and a 16-bit cache", "blocks and mixed precision"],
@@ -160,6 +160,13 @@ def test_the_file_holds_the_codes_and_scales_that_were_checked(bundle):
     weight: QuantizedWeight = model.decoder.layers[0].mlp.up_proj.quantized
     assert np.array_equal((stored.data[0, 0] << 4 >> 4).T, weight.codes)
     assert np.array_equal(stored.quantization.scales, weight.scales[:, 0])
+
+
+@pytest.mark.parametrize("name", ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"])
+def test_every_other_htp_generation_compiles(model, tmp_path, name):
+    soc = find_soc(name)
+    with Compilation(build_program(model, CHUNK), soc.model, tmp_path / "test.pte", soc.shares_weights) as compilation:
+        assert compilation.wait().traffic["kv_forward"]["read_total"] > 0
 
 
 def test_the_soc_table_is_that_of_executorch():

@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 import tiny
 from eval.metrics import score
-from export import activations, distill
+from export import activations, distill, gradients
 from export.calibration import cut_samples, gather, user_documents
+from export.pipeline import export
 from export.recipe import Recipe
 from export.selftext import write_samples
 from runtime.activations import clear
@@ -84,6 +86,18 @@ def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
     assert measured(model) < 1.25 * target
     assert 0 < model.history["grids"]["8-bit per-channel"] < 13
     assert model.decoder.layers[0].self_attn.q_proj.quantized.grid == Grid(4)
+
+
+def test_layers_too_wide_for_a_full_hessian_are_still_solved_and_ranked(checkpoint, bare, monkeypatch):
+    monkeypatch.setattr(gradients, "WIDEST", 64)
+    assert kl(checkpoint, quantization_mode="int4", target_size=0.1) < bare / 2
+
+
+def test_a_size_target_counts_the_compiled_graphs(bundle, checkpoint, tmp_path):
+    smallest = bundle[1]["files"]["model.pte"]["bytes"]
+    recipe = replace(Recipe(**bundle[1]["recipe"]), output_dir=tmp_path, verify=False, calibration_samples=16)
+    _, manifest = export(replace(recipe, target_size=(smallest + 30_000) / 1e6))
+    assert smallest < manifest["files"]["model.pte"]["bytes"] <= smallest + 30_000
 
 
 def test_a_kl_target_out_of_reach_fails(checkpoint):
