@@ -15,8 +15,10 @@ from pathlib import Path
 import torch
 
 from eval.evaluate import evaluate
+from export.calibration import HELD_OUT
 from export.modes import EFFORTS
 from export.plan import bits_per_weight
+from export.recipe import Recipe
 from export.selftext import write_samples
 from runtime import cli, defaults
 from runtime.checkpoint.load import load_model
@@ -57,7 +59,7 @@ def peer(name, args):
     folder, samples, model = args.out / name, args.out / "samples.pt", load_model(args.model, CONTEXT)
     if not (folder / "seconds.json").exists():
         if not samples.exists():
-            torch.save(write_samples(model, EFFORTS["max"].layer_samples, 256, seed=0), samples)
+            torch.save(write_samples(model, args.samples, Recipe.calibration_seq_length, Recipe.seed), samples)
         script = [Path(__file__).with_name("peers.py"), name, args.model, samples, folder]
         subprocess.run([args.peers, *script, "--iterations", str(args.iterations)], check=True, stdout=sys.stderr)
     bits = bits_per_weight(model.decoder, dict.fromkeys(weighted(model.decoder), Grid(4)))
@@ -74,6 +76,8 @@ def main():
     parser.add_argument("--model", default=defaults.MODEL)
     parser.add_argument("--peers", help="the python of an environment with auto-round and llmcompressor")
     parser.add_argument("--iterations", type=int, default=200, help="for auto-round")
+    standard = EFFORTS["standard"].samples + HELD_OUT
+    parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")
     args = parser.parse_args()
     cli.quiet()
     cli.keep_freed_memory()
