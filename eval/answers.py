@@ -66,7 +66,7 @@ def check_answers(model: Model, reference: Engine) -> Answers | None:
     written: dict[str, list[int]] = {question: [] for question in prompts}
     engine, lengths = EagerEngine(model.decoder), [len(prompt) for prompt in prompts.values()]
     scripts = [answering(prompts[q], ids, lambda ids: ids[-1] in tokenizer.stop_ids) for q, ids in written.items()]
-    engine.write(scripts, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer), min(lengths))
+    engine.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
     answers = [Answer(question, tokenizer.decode(ids), ends_in_loop(ids)) for question, ids in written.items()]
     windows = [prompts[question] + ids for question, ids in written.items()]
     return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))

@@ -40,7 +40,9 @@ class EngineLM(HFLM):
             return len(answer) == room or answer[-1] in self.ours.stop_ids or any(end in text for end in stop)
 
         scripts = [answering(*row, finished) for row in zip(prompts, answers, strict=True)]
-        self.engine.write(scripts, min(max_length, self.max_length), len(self.ours), min(map(len, prompts)))
+        self.engine.write(
+            scripts, [len(prompt) for prompt in prompts], min(max_length, self.max_length), len(self.ours)
+        )
         padded = [answer + [self.eot_token_id] * (room - len(answer)) for answer in answers]
         return torch.cat([context, torch.tensor(padded)], 1)
 

@@ -1,6 +1,6 @@
 """Decides what of an already quantized model can be kept for this target."""
 
-from collections import Counter
+import json
 from dataclasses import replace
 
 from backends.qnn import encodings as qnn
@@ -37,11 +37,9 @@ def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:
     """Options that shape the weights mean nothing when the weights are kept, unless they say what is so already."""
     made = model.history.get("recipe", {})
     asked = [name for name in WEIGHT_OPTIONS if getattr(recipe, name) != getattr(Recipe, name)]
-    differing = [name for name in asked if str(getattr(recipe, name)) != str(made.get(name))]
-    grids = Counter(
-        w.grid.bits for name, w in quantized_weights(model.decoder).items() if name not in (EMBEDDING, HEAD)
-    )
-    if recipe.quantization_mode and recipe.scheme.bits != min(grids, default=recipe.scheme.bits):
+    differing = [name for name in asked if json.dumps(getattr(recipe, name)) != json.dumps(made.get(name))]
+    bits = [w.grid.bits for name, w in quantized_weights(model.decoder).items() if name not in (EMBEDDING, HEAD)]
+    if recipe.quantization_mode and recipe.scheme.bits != min(bits, default=recipe.scheme.bits):
         differing.append("quantization_mode")
     if differing:
         raise Refusal(

@@ -49,4 +49,4 @@ def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
     row_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * length * dtype.itemsize
     batches = torch.arange(count).tensor_split(-(-count // max(1, CACHE_BYTES // row_bytes)))
     scripts = ([script(KINDS[row % len(KINDS)]) for row in rows] for rows in batches)
-    return torch.cat([write_batch(writer, batch, length, choose) for batch in scripts])
+    return torch.cat([write_batch(writer, batch, [1] * len(batch), length, choose) for batch in scripts])

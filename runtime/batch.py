@@ -15,15 +15,18 @@ Script = Generator[int, int, None]
 
 @torch.no_grad()
 def write_batch(
-    decoder: Decoder, scripts: Sequence[Script], length: int, choose: Callable[[Tensor], Tensor], forced: int = 1
+    decoder: Decoder, scripts: Sequence[Script], prompts: Sequence[int], length: int, choose: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """Tokens [rows, length]. The scripts supply the first `forced` themselves, and those are read in one call."""
+    """Tokens [rows, length]. Script i supplies its first `prompts[i]`, which are padded left and read at once."""
+    forced, device = max(prompts), decoder.norm.weight.device
+    pads = torch.tensor([forced - count for count in prompts], device=device) if min(prompts) < forced else None
     tokens = torch.zeros(len(scripts), length, dtype=torch.long)
-    tokens[:, :forced] = torch.tensor([[next(script) for _ in range(forced)] for script in scripts])
+    for row, (script, count) in enumerate(zip(scripts, prompts, strict=True)):
+        tokens[row, forced - count : forced] = torch.tensor([next(script) for _ in range(count)])
     caches, read = [BufferCache(length) for _ in decoder.layers], 0
     running = dict(enumerate(scripts))
     for position in track(range(forced, length)):
-        hidden = decoder.hidden(tokens[:, read:position].to(decoder.norm.weight.device), read, caches)
+        hidden = decoder.hidden(tokens[:, read:position].to(device), read, caches, pads)
         chosen, read = choose(decoder.logits(hidden[:, -1])).tolist(), position
         for row, script in list(running.items()):
             try:

@@ -210,20 +210,27 @@ class Decoder(nn.Module):
         narrowed = full.mask if window_mask is None else full.mask + self.window_mask(window_mask)
         return [full, self.local_positions(positions, narrowed)]
 
-    def views(self, count: int, start: int = 0) -> list[View]:
-        """Each layer's causal view of `count` tokens that follow `start` earlier ones."""
+    def views(self, count: int, start: int = 0, pads: Tensor | None = None) -> list[View]:
+        """Each layer's causal view of `count` tokens after `start` others. Row i opens with `pads[i]` of filler."""
         device, dtype, window = self.norm.weight.device, self.norm.weight.dtype, self.config.window
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
         hidden = torch.full((1, 1, count, start + count), -torch.inf, device=device)
         positions = torch.arange(start, start + count, device=device)[None]
-        views = self.look(positions, hidden.triu(start + 1), hidden.tril(start - window) if window else None)
+        mask = hidden.triu(start + 1)
+        if pads is not None:  # filler sees only itself, and nothing sees filler
+            filler = torch.arange(start + count, device=device) < pads[:, None, None, None]
+            mask = torch.where(filler, mask + hidden.tril(start - 1), mask)
+            positions = (positions - pads[:, None]).clamp_min(0)
+        views = self.look(positions, mask, hidden.tril(start - window) if window else None)
         views = [View(*(part.to(dtype) for part in view)) for view in views]
         return [views[windowed] for windowed in self.config.windowed]
 
-    def hidden(self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None) -> Tensor:
+    def hidden(
+        self, tokens: Tensor, start: int = 0, caches: Sequence[Cache] | None = None, pads: Tensor | None = None
+    ) -> Tensor:
         x = self.embed(tokens)
-        for index, view in enumerate(self.views(tokens.shape[1], start)):
+        for index, view in enumerate(self.views(tokens.shape[1], start, pads)):
             x = self.layers[index](x, view, caches[index] if caches else None)
         return x
 

@@ -44,9 +44,9 @@ class Engine(ABC):
             rows.append(self.feed(row))
         return torch.stack(rows)
 
-    def write(self, scripts: Sequence[Script], length: int, vocabulary: int, forced: int) -> None:
-        """Run each script greedily from an empty cache. Each supplies its first `forced` tokens itself."""
-        for script in scripts:
+    def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
+        """Run each script greedily from an empty cache. Script i supplies its first `prompts[i]` tokens itself."""
+        for script, forced in zip(scripts, prompts, strict=True):
             self.rewind()
             tokens = [next(script) for _ in range(forced)]
             with suppress(StopIteration):
@@ -87,7 +87,7 @@ class EagerEngine(Engine):
         pieces = [self.decoder.hidden(batch[:, at : at + PIECE], at, caches) for at in range(0, length, PIECE)]
         return self.decoder.logits(torch.cat(pieces, 1)).cpu()
 
-    def write(self, scripts: Sequence[Script], length: int, vocabulary: int, forced: int) -> None:
+    def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
         decoder = fork(self.decoder)
         densify(decoder)
-        write_batch(decoder, scripts, length, lambda logits: logits[:, :vocabulary].argmax(-1), forced)
+        write_batch(decoder, scripts, prompts, length, lambda logits: logits[:, :vocabulary].argmax(-1))

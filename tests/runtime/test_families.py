@@ -65,6 +65,13 @@ def test_the_program_matches_eager_and_transformers_reads_the_checkpoint(folder,
     assert tiny.kl_from(tmp_path / "quantized", loaded) < 0.005
 
 
+def test_filler_before_a_row_does_not_change_its_logits(folder):
+    decoder = api.load(folder, 64).decoder
+    padded = decoder.logits(decoder.hidden(TOKENS, pads=torch.tensor([0, 20])))
+    torch.testing.assert_close(padded[0], decoder(TOKENS[:1])[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(padded[1, 20:], decoder(TOKENS[1:, 20:])[0], atol=1e-4, rtol=0)
+
+
 def test_phi_3_uses_its_short_factors_within_its_first_context(tmp_path):
     tiny.write_checkpoint(tmp_path, **FAMILIES["phi-4-mini"])
     expected = tiny.transformers_logits(tmp_path, TOKENS[:, :32])
