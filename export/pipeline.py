@@ -23,6 +23,7 @@ from runtime import bundle
 from runtime.checkpoint.load import load_model, open_checkpoint
 from runtime.errors import CheckFailed, Refusal
 from runtime.files import read_text
+from runtime.heap import release_freed_memory
 from runtime.layers import weighted
 from runtime.model import Model
 from runtime.progress import journal, stage
@@ -121,6 +122,7 @@ def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
     prefill = recipe.prefill(context)
     with ExitStack() as stack:
         with stage("Compiling"):
+            release_freed_memory()
             program = build_program(model, prefill)
             phone = stack.enter_context(Compilation(program, soc.model, work / bundle.PHONE_PTE, soc.shares_weights))
             mismatch = tokens.native_mismatch(work, model.tokenizer)

@@ -1,16 +1,15 @@
 """What all commands share: flag spelling, a quiet terminal, and errors without tracebacks."""
 
 import argparse
-import ctypes
 import logging
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from runtime.errors import HalfbyteError, Refusal
+from runtime.heap import keep_freed_memory
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,14 +42,6 @@ def quiet() -> None:
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1", COMPRESSED_TENSORS_LOG_DISABLED="true")
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system and faults it in again, which can outlast the arithmetic."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 256 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
 
 
 def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequence[str] | None) -> int:

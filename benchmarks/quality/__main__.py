@@ -20,7 +20,7 @@ from export.modes import EFFORTS
 from export.plan import bits_per_weight
 from export.recipe import Recipe
 from export.selftext import write_samples
-from runtime import cli, defaults
+from runtime import cli, defaults, heap
 from runtime.checkpoint.load import load_model
 from runtime.layers import weighted
 from runtime.weights import Grid
@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")
     args = parser.parse_args()
     cli.quiet()
-    cli.keep_freed_memory()
+    heap.keep_freed_memory()
     args.out.mkdir(parents=True, exist_ok=True)
 
     rows = {}

@@ -13,7 +13,7 @@ from lm_eval.models.huggingface import HFLM
 
 from eval.harness import EngineLM
 from eval.text import BUILT_IN
-from runtime import cli, defaults
+from runtime import defaults, heap
 from runtime.session import Runnable
 
 CONTEXT = 512
@@ -34,7 +34,7 @@ def main():
     parser.add_argument("--model", default=defaults.MODEL)
     parser.add_argument("--batch_size", type=int, default=defaults.TASK_BATCH)
     args = parser.parse_args()
-    cli.keep_freed_memory()
+    heap.keep_freed_memory()
     source = Runnable(args.model, CONTEXT)
     ours = EngineLM(source.start(), source.tokenizer, CONTEXT, args.batch_size)
     theirs = HFLM(args.model, device="cpu", dtype="float32", max_length=CONTEXT, batch_size=args.batch_size)
