@@ -33,7 +33,8 @@ def translate(args: argparse.Namespace, given: dict[str, Any]) -> Recipe:
         if chunk > context:
             raise Refusal("--max_seq_length, the prefill chunk, cannot be longer than --max_context_length.")
         # A longer chunk would leave no room for the past. Long prompts are read in several calls instead.
-        given = ({"prefill_len": chunk} if 1 < chunk <= context // 2 else {}) | given | {"max_seq_len": context}
+        chunked = 1 < chunk <= context // 2 and given.get("kv_cache") != "inplace"
+        given = ({"prefill_len": chunk} if chunked else {}) | given | {"max_seq_len": context}
     recipe = Recipe(**given)
     if args.qnn and recipe.scheme.backend != "qnn":
         raise Refusal(f"-qmode {recipe.quantization_mode} does not run on QNN. With --qnn, use 16a4w or 16a8w.")

@@ -2,13 +2,14 @@
 
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from backends.qnn.lower import Compilation, build_program
+from backends.target import Target
 from eval.tasks import TaskRun
 from eval.text import windows
 from export import destination, tokens
@@ -17,20 +18,18 @@ from export.calibration import user_documents
 from export.check import check
 from export.plan import bits_per_weight
 from export.recipe import Recipe
-from export.reuse import prepare
-from export.verify import verify
+from export.reuse import planned_grids, prepare
+from export.verify import script, verify
 from runtime import bundle
 from runtime.checkpoint.load import load_model, open_checkpoint
 from runtime.errors import CheckFailed, Refusal
 from runtime.files import read_text
 from runtime.heap import release_freed_memory
-from runtime.layers import weighted
+from runtime.layers import grids_of
 from runtime.model import Model
+from runtime.programs import open_program
 from runtime.progress import journal, stage
-from runtime.qnn.engine import QnnEngine
-from runtime.qnn.sdk import library_folder
 from runtime.source import canonical, to_json
-from runtime.weights import Grid
 
 Manifest = dict[str, Any]
 
@@ -42,8 +41,6 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
         with stage("Loading"):
             folder = output_folder(recipe)
             destination.check_replaceable(folder)
-            if recipe.lowers:
-                library_folder()
             documents = user_documents(recipe)
             tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
             if tasks.names:
@@ -52,7 +49,8 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
                 read_text(recipe.text)
             work = stack.enter_context(destination.staging(folder))
             model = model or load(recipe)
-            recipe.prefill(model.decoder.context)
+            if target := recipe.target if recipe.lowers else None:
+                target.require(model.decoder, planned_grids(model, recipe))
             text = windows(model.tokenizer, recipe.text, model.decoder.context, None if tasks.names else recipe.limit)
 
         model = prepare(model, recipe, documents, text[0])
@@ -66,8 +64,8 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
             result = check(model, text, tasks)
             manifest["check"] = asdict(result)
             result.require(recipe)
-            if recipe.lowers:
-                lower(model, recipe, work, manifest)
+            if target:
+                lower(model, target, recipe, work, manifest)
         except BaseException as error:
             kept = keep_unfinished(work, folder, manifest)
             error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
@@ -102,58 +100,42 @@ def keep_unfinished(work: Path, folder: Path, manifest: Manifest) -> Path:
 
 
 def describe(model: Model, recipe: Recipe) -> Manifest:
-    grids = {
-        name: layer.quantized.grid if layer.quantized else Grid(32) for name, layer in weighted(model.decoder).items()
-    }
     return {
         "source": to_json(canonical(recipe.model)),
         "recipe": asdict(recipe),
         "context": model.decoder.context,
         "stop_tokens": list(model.tokenizer.stop_ids),
         "solved": model.history,
-        "bits_per_weight": bits_per_weight(model.decoder, grids),
+        "bits_per_weight": bits_per_weight(model.decoder, grids_of(model.decoder)),
         "cache_bits": cache_bits(model),
     }
 
 
-def lower(model: Model, recipe: Recipe, work: Path, manifest: Manifest) -> None:
+def lower(model: Model, target: Target, recipe: Recipe, work: Path, manifest: Manifest) -> None:
     """Compile and verify, adding each figure to the manifest as it becomes known."""
-    soc, context = recipe.soc, model.decoder.context
-    prefill = recipe.prefill(context)
-    with ExitStack() as stack:
-        with stage("Compiling"):
-            release_freed_memory()
-            program = build_program(model, prefill)
-            phone = stack.enter_context(Compilation(program, soc.model, work / bundle.PHONE_PTE, soc.shares_weights))
-            mismatch = tokens.native_mismatch(work, model.tokenizer)
-            if recipe.verify:
-                host = stack.enter_context(Compilation(program, soc.model, work / bundle.EMULATOR_PTE, False))
-                host.wait()
-            compiled = phone.wait()
-        size = (work / bundle.PHONE_PTE).stat().st_size / 1e6
-        if recipe.target_size and size > recipe.target_size:
-            raise CheckFailed(f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
-        if (
-            recipe.output_name
-            and (alias := work / f"{recipe.output_name.removesuffix('.pte')}.pte").name != bundle.PHONE_PTE
-        ):
-            shutil.copyfile(work / bundle.PHONE_PTE, alias)
-        manifest["target"] = {
-            "backend": "qnn",
-            "soc": soc.model,
-            "htp": soc.htp,
-            "qnn_version": compiled.qnn_version,
+    with stage("Compiling"), ThreadPoolExecutor() as pool:
+        release_freed_memory()
+        mismatch = pool.submit(tokens.native_mismatch, work, model.tokenizer)
+        manifest["target"] = target.lower(model, work, recipe.verify) | {
             "executorch_version": version("executorch"),
-            "prefill_len": prefill,
-            "longest_prompt": context - prefill,
-            "ops_sha256": program.fingerprint,
-            "traffic": compiled.traffic,
             "runner_version": tokens.runner_version(model.tokenizer),
             "tokenizer_file": tokens.native_file(model.tokenizer),
-            "tokenizer_mismatch": mismatch,
+            "tokenizer_mismatch": mismatch.result(),
         }
-    if recipe.verify:
-        with stage("Verifying on the emulator"), QnnEngine(work / bundle.EMULATOR_PTE) as engine:
-            verification = verify(model, engine, prefill)
-        manifest["verification"] = {"ran": bundle.EMULATOR_PTE, **asdict(verification)}
-        verification.require()
+    size = (work / bundle.PHONE_PTE).stat().st_size / 1e6
+    if recipe.target_size and size > recipe.target_size:
+        raise CheckFailed(f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
+    if recipe.output_name and (alias := f"{recipe.output_name.removesuffix('.pte')}.pte") != bundle.PHONE_PTE:
+        shutil.copyfile(work / bundle.PHONE_PTE, work / alias)
+    if not recipe.verify:
+        return
+    ran = bundle.host_file(manifest)
+    text, calls = script(model, target.chunk(model.decoder.context))
+    with stage("Verifying"), open_program(work / ran, manifest) as engine:
+        verification = verify(model, engine, text, calls)
+    manifest["verification"] = {"ran": ran, **asdict(verification)}
+    if verification.failed:
+        with stage("Finding the cause"):
+            cause = target.locate(model, text, [span for spans in calls.values() for span in spans])
+        manifest["verification"]["cause"] = cause
+        verification.require(cause)

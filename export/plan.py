@@ -2,7 +2,6 @@
 
 from fnmatch import fnmatchcase
 
-from backends.qnn import encodings as qnn
 from export.recipe import PIN, Recipe
 from runtime.checkpoint.layout import stored_together
 from runtime.decoder import Decoder
@@ -16,9 +15,9 @@ EMBEDDING, HEAD = "embed_tokens", "lm_head"
 
 def target_grid(recipe: Recipe, bits: int, group_size: int | None) -> Grid:
     """The grid that the recipe's target really runs."""
-    if recipe.scheme.backend is None:
-        return Grid(bits, group_size, symmetric=not recipe.asymmetric)
-    return qnn.weight_grid(bits, group_size, recipe.soc)
+    if target := recipe.target:
+        return target.weight_grid(bits, group_size)
+    return Grid(bits, group_size, symmetric=not recipe.asymmetric)
 
 
 def pinned(decoder: Decoder, recipe: Recipe) -> Plan:

@@ -1,13 +1,14 @@
 """Takes a float model to a quantized one, and measures what each stage gains."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from backends.qnn.lower import compiled_size
 from eval.metrics import divergence, score
 from export import mixed
 from export.activations import quantize_activations
@@ -22,6 +23,7 @@ from export.solvers import SOLVERS, rtn
 from export.transforms import transform
 from export.transforms.keys import balance_keys
 from export.userdata import Document
+from runtime import bundle
 from runtime.decoder import Decoder
 from runtime.engine import EagerEngine
 from runtime.errors import CheckFailed
@@ -158,14 +160,16 @@ class Fitting:
     def sizer(self) -> Callable[[Plan], float]:
         """The bytes that a plan ships as. The graphs take room too, and only the compiler knows how much."""
         recipe, exact = self.recipe, self.model.decoder
-        if not recipe.scheme.backend:
+        if not (target := recipe.target):
             return partial(weight_bytes, exact)
         sized = self.finished()
 
         def measure(plan: Plan) -> float:
             for (name, layer), source in zip(weighted(sized.decoder).items(), weighted(exact).values(), strict=True):
                 layer.quantize(rtn.solve(source.weight, plan[name]))  # the size depends on the grids, not the codes
-            return compiled_size(sized, recipe.prefill(exact.context), recipe.soc) * SIZE_MARGIN
+            with tempfile.TemporaryDirectory() as folder:
+                target.lower(sized, Path(folder), for_host=False)
+                return (Path(folder) / bundle.PHONE_PTE).stat().st_size * SIZE_MARGIN
 
         return measure
 

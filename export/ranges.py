@@ -5,6 +5,7 @@ from torch import Tensor
 
 from runtime.decoder import Decoder
 from runtime.engine import PIECE, EagerEngine
+from runtime.hooks import watching
 from runtime.progress import track
 from runtime.taps import taps
 
@@ -13,12 +14,12 @@ SPIKE_RATIO = 6  # a side path is worth its ops once it makes the other channels
 
 
 class Observer:
-    """A forward hook that remembers the least and the greatest value to pass."""
+    """Remembers the least and the greatest value to pass."""
 
     def __init__(self) -> None:
         self.low, self.high = torch.inf, -torch.inf
 
-    def __call__(self, _tap: object, _inputs: object, x: Tensor) -> None:
+    def __call__(self, x: Tensor) -> None:
         low, high = x.aminmax()
         self.low, self.high = min(self.low, low.item()), max(self.high, high.item())
 
@@ -28,17 +29,13 @@ def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> d
     """Run long sequences one by one, and a batch of very short ones."""
     found = taps(decoder)
     observers = {name: Observer() for name in found}
-    hooks = [tap.register_forward_hook(observers[name]) for name, tap in found.items()]
     engine = EagerEngine(decoder)
-    try:
+    with watching({tap: observers[name] for name, tap in found.items()}):
         decoder(openings.to(decoder.norm.weight.device))
         for sequence in track(sequences):
             engine.rewind()
             for start in range(0, len(sequence), PIECE):
                 engine.feed(sequence[start : start + PIECE])
-    finally:
-        for hook in hooks:
-            hook.remove()
     return {name: (observer.low, observer.high) for name, observer in observers.items()}
 
 
@@ -47,12 +44,10 @@ def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
     """For each block, the MLP channels that dwarf the rest, if there are any."""
     found: list[list[int]] = []
 
-    def look(_tap: object, _inputs: object, x: Tensor) -> None:
+    def look(x: Tensor) -> None:
         peaks, channels = x.abs().amax((0, 1)).topk(SPIKE_CHANNELS + 1)
         found.append(sorted(channels[:-1].tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
 
-    hooks = [block.mlp.gated.register_forward_hook(look) for block in decoder.blocks]
-    decoder.hidden(samples.to(decoder.norm.weight.device))
-    for hook in hooks:
-        hook.remove()
+    with watching({block.mlp.gated: look for block in decoder.blocks}):
+        decoder.hidden(samples.to(decoder.norm.weight.device))
     return found

@@ -3,13 +3,16 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from backends.qnn.socs import Soc, find_soc
 from export.modes import EFFORTS, SCHEMES, Scheme, parse_mode
 from runtime import defaults
 from runtime.errors import Refusal
 from runtime.source import Source
+
+if TYPE_CHECKING:  # the backends import torch, which --help must not wait for
+    from backends.target import Target
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
@@ -32,6 +35,10 @@ class Recipe:
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
     )
     prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
+    kv_cache: str = option(
+        "concat", MODEL, "QNN: concat for Qualcomm's runner, inplace for TextLLMRunner", choices=("concat", "inplace")
+    )
+    shards: int | None = option(None, MODEL, "HTP contexts (default: the fewest that hold the model)", least=1)
 
     quantization_mode: str | None = option(None, WEIGHTS, "SCHEME-SOLVER (default: 16a4w-hqq)", "-qmode")
     effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
@@ -94,6 +101,9 @@ class Recipe:
                 raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")
         if self.asymmetric and self.scheme.backend:
             raise Refusal("The HTP rejects weights with zero points. Drop --asymmetric, or use -qmode int4.")
+        find_soc(self.soc_model)
+        if self.kv_cache == "inplace" and self.prefill_len:
+            raise Refusal("TextLLMRunner feeds a QNN graph token by token. Drop the prefill length, or use concat.")
         if self.kv_bits == 16 and not self.soc.has_wide_matmul:
             raise Refusal(f"{self.soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
 
@@ -117,11 +127,13 @@ class Recipe:
     def lowers(self) -> bool:
         return self.scheme.backend is not None and not self.eval_only
 
-    def prefill(self, context: int) -> int:
-        length = self.prefill_len or min(128, context // 4)
-        if length > context // 2:
-            raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
-        return length
+    @property
+    def target(self) -> "Target | None":
+        from backends.qnn.target import QnnTarget
+
+        if self.scheme.backend is None:
+            return None
+        return QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
 
 
 WEIGHT_OPTIONS = (

@@ -3,17 +3,16 @@
 import json
 from dataclasses import replace
 
-from backends.qnn import encodings as qnn
 from export.activations import cache_bits, quantize_activations
 from export.calibration import gather
-from export.plan import EMBEDDING, HEAD
+from export.plan import EMBEDDING, HEAD, Plan, base_plan
 from export.quantize import quantize
 from export.recipe import WEIGHT_OPTIONS, Recipe
 from export.solvers import rtn
 from export.userdata import Document
 from runtime import activations
 from runtime.errors import Refusal
-from runtime.layers import densify, quantized_weights, weighted
+from runtime.layers import densify, grids_of, quantized_weights, weighted
 from runtime.model import Model
 from runtime.progress import note, stage
 from runtime.weights import Grid
@@ -21,16 +20,24 @@ from runtime.weights import Grid
 
 def obstacle(model: Model, recipe: Recipe) -> str | None:
     """Why the target cannot take these weights as they are."""
+    target = recipe.target
     for name, weight in quantized_weights(model.decoder).items():
         if weight.order is not None:
             return f"{name} has scattered groups (desc_act), which no target can store"
-        if not recipe.scheme.backend:
+        if not target:
             continue
-        if not qnn.runs(weight.grid, recipe.soc) or (name == EMBEDDING and weight.grid.group_size):
-            return f"{name} is {weight.grid}, which {recipe.soc.model} cannot run"
+        if not target.runs(weight.grid, name == EMBEDDING):
+            return f"{name} is {weight.grid}, which {target.name} cannot run"
         if (weight.scales <= 0).any():
-            return f"{name} has scales that are not positive, which {recipe.soc.model} cannot run"
+            return f"{name} has scales that are not positive, which {target.name} cannot run"
     return None
+
+
+def planned_grids(model: Model, recipe: Recipe) -> Plan:
+    """What `prepare` will give, short of the layers that mixed precision promotes."""
+    if not model.is_quantized or obstacle(model, recipe):
+        return base_plan(model.decoder, recipe)
+    return {name: Grid(8) if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
 
 
 def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:

@@ -55,15 +55,20 @@ def size(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def phone(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Longest prompt", f"{target['longest_prompt']} tokens"
-    if decode := target["traffic"].get("kv_forward"):
-        yield "Read per token", f"{decode['read_total'] / 1e6:.1f} MB (compiler estimate)"
+    if "floor" in (decode := next(iter(target["traffic"].values()))):
+        read, floor = decode["read_total"] / 1e6, decode["floor"] / 1e6
+        yield "Read per token", f"{read:.1f} MB (compiler estimate; the weights and the cache are {floor:.1f})"
+    if len(shards := target.get("shards", ())) > 1:
+        yield "Shards", f"{len(shards)} HTP contexts, of {', '.join(map(str, shards))} layers"
     yield "SoC", f"{target['soc']} (HTP v{target['htp']}); not run on a phone"
     yield (
         "The app must ship",
         f"QNN runtime {target['qnn_version']} or newer, and ExecuTorch {target['executorch_version']}",
     )
     yield "Tokenizer", target["tokenizer_file"]
-    if version := target["runner_version"]:
+    if target.get("kv_cache") == "inplace":
+        yield "Stock runner", "TextLLMRunner (Android's LlmModule)"
+    elif version := target["runner_version"]:
         yield "Stock runner", f"qnn_llama_runner --decoder_model_version {version}"
     else:
         yield "Stock runner", "no --decoder_model_version fits; use the manifest's stop_tokens"

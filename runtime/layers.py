@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from runtime.products import linear
 from runtime.taps import Role, Tap
-from runtime.weights import QuantizedWeight
+from runtime.weights import Grid, QuantizedWeight
 
 
 class Weighted(nn.Module):
@@ -81,6 +81,10 @@ def weighted(module: nn.Module) -> dict[str, Weighted]:
 
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
     return {name: layer.quantized for name, layer in weighted(module).items() if layer.quantized}
+
+
+def grids_of(module: nn.Module) -> dict[str, Grid]:
+    return {name: layer.quantized.grid if layer.quantized else Grid(32) for name, layer in weighted(module).items()}
 
 
 def densify(module: nn.Module, dtype: torch.dtype = torch.float32) -> None:

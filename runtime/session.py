@@ -6,8 +6,8 @@ from runtime.checkpoint.load import choose_context, load_model, open_checkpoint
 from runtime.engine import EagerEngine, Engine
 from runtime.errors import Refusal
 from runtime.layers import densify
+from runtime.programs import open_program
 from runtime.progress import stage
-from runtime.qnn.engine import QnnEngine
 from runtime.source import Source
 
 
@@ -28,7 +28,7 @@ class Runnable:
         """A bundle runs its `.pte`; anything else runs in eager mode."""
         with stage("Loading"):
             if self.bundle:
-                return QnnEngine(bundle.host_program(self.bundle))
+                return open_program(bundle.host_program(self.bundle), bundle.read_manifest(self.bundle))
             decoder = load_model(self.source, self.context, self.checkpoint).decoder
             densify(decoder)
             return EagerEngine(decoder)

@@ -17,6 +17,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 TOKENS = 256 + len(SPECIAL)
+WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def byte_tokenizer(bos=True, chat=True):
@@ -34,7 +35,10 @@ def byte_tokenizer(bos=True, chat=True):
     )
 
 
-def write_checkpoint(folder, family="llama", seed=0, bos=True, chat=True, dtype=torch.float32, **overrides):
+def write_checkpoint(
+    folder, family="llama", seed=0, bos=True, chat=True, dtype=torch.float32, printable=False, **overrides
+):
+    """With `printable`, the model's greedy text is plain ASCII, and never stops."""
     settings = {
         "hidden_size": 64,
         "intermediate_size": 128,
@@ -60,6 +64,8 @@ def write_checkpoint(folder, family="llama", seed=0, bos=True, chat=True, dtype=
             else:
                 gain = 2.5 if "lm_head" in name or "embed" in name else 1.3 if "self_attn" in name else 0.8
                 parameter.normal_(std=gain * parameter.shape[1] ** -0.5)
+        if printable:
+            model.lm_head.weight[: len(SPECIAL)] = model.lm_head.weight[len(SPECIAL) + 94 :] = 0
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer(bos, chat).save_pretrained(folder)
     return folder

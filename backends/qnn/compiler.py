@@ -11,16 +11,13 @@ import torch  # noqa: F401 - the adaptor links against its libraries
 from executorch.backends.qualcomm.python import PyQnnManagerAdaptor as qnn
 from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import option_to_flatbuffer
-from executorch.exir import schema
-from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
-from executorch.exir.backend.compile_spec_schema import CompileSpec
-from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
-from backends.qnn.graph import Graph, Op, Quantization, Tensor
+from backends import pte
+from backends.qnn.graph import Graph, Op, Tensor
+from backends.qnn.program import Program
 from runtime.errors import HalfbyteError
 from runtime.qnn.sdk import HTP_LIBRARY
 
-Constant = bool | int | float
 LogLevel = qc_schema.QnnExecuTorchLogLevel
 
 
@@ -29,14 +26,14 @@ def data_type(name: str) -> Any:
 
 
 def plain_type(dtype: np.dtype) -> Any:
-    kind = {"u": "UINT", "i": "INT", "f": "FLOAT"}[dtype.kind]
+    kind = {"u": "UINT", "i": "INT", "f": "FLOAT", "b": "BOOL"}[dtype.kind]
     return data_type(f"{kind}_{dtype.itemsize * 8}")
 
 
-def encoding(q: Quantization | None) -> tuple[Any, str, dict[str, Any]]:
+def encoding(tensor: Tensor) -> tuple[Any, str, dict[str, Any]]:
     """QNN's data type, the name of its encoding, and that encoding's fields."""
-    if q is None:
-        return data_type("INT_32"), "UNDEFINED", {}
+    if (q := tensor.quantization) is None:
+        return plain_type(np.dtype(tensor.dtype)), "UNDEFINED", {}
     dtype = data_type(f"{'S' if q.signed else 'U'}FIXED_POINT_{max(q.bits, 8)}")
     if q.axis is None:
         return dtype, "SCALE_OFFSET", {"scale": float(q.scales[0]), "offset": -q.zero}
@@ -58,13 +55,16 @@ class Wrappers:
         # The runtime sorts inputs by the number in their names, and knows outputs by their prefix.
         self.ports = {tensor: ("APP_WRITE", f"input_{index}_") for index, tensor in enumerate(graph.inputs)}
         self.ports |= dict.fromkeys(graph.outputs, ("APP_READ", "output_"))
+        for number, (state, updated) in enumerate(graph.buffers.items()):  # it gives each such pair one buffer
+            self.ports[state] = "APP_WRITE", f"input_{len(graph.inputs) + number}_mutbuf_{number}_"
+            self.ports[updated] = "APP_READ", f"output_mutbuf_{number}_"
         self.tensors: dict[Tensor, Any] = {}
         self.ops = [self.op(op) for op in graph.ops]
 
     def tensor(self, tensor: Tensor) -> Any:
         if tensor not in self.tensors:
             kind, prefix = self.ports.get(tensor, ("NATIVE" if tensor.data is None else "STATIC", ""))
-            dtype, scheme, fields = encoding(tensor.quantization)
+            dtype, scheme, fields = encoding(tensor)
             self.tensors[tensor] = qnn.TensorWrapper(
                 prefix + tensor.name,
                 getattr(qnn.Qnn_TensorType_t, f"QNN_TENSOR_TYPE_{kind}"),
@@ -116,45 +116,25 @@ def compile_context(graphs: dict[str, Graph], soc: str, shared: bool) -> bytes:
     return context
 
 
-def value(tensor: Tensor) -> Any:
-    """A method's input or output. It has no planned memory, because the runner binds its own buffers."""
-    bits = tensor.quantization.bits if tensor.quantization else None
-    dtype = {None: schema.ScalarType.INT, 8: schema.ScalarType.BYTE, 16: schema.ScalarType.UINT16}[bits]
-    order = list(range(len(tensor.shape)))
-    static = schema.TensorShapeDynamism.STATIC
-    return schema.EValue(schema.Tensor(dtype, 0, list(tensor.shape), order, False, 0, 0, None, static))
-
-
-def plan(name: str, values: list[Any], inputs: int, call: list[int] | None = None, delegate: Any = None) -> Any:
-    ins, outs = list(range(inputs)), list(range(inputs, len(values)))
-    steps = [schema.Instruction(schema.DelegateCall(0, call))] if call else []
-    chain = schema.Chain(ins, outs, steps, None)
-    delegates = [delegate] if delegate else []
-    return schema.ExecutionPlan(name, schema.ContainerMetadata("", ""), values, ins, outs, [chain], [], delegates, [0])
-
-
-def delegate_plan(name: str, graph: Graph, spec: bytes) -> Any:
-    ports = {tensor: index for index, tensor in enumerate(graph.inputs + graph.outputs)}
-    # QNN lists outputs in the order that ops produce them, which is not the method's order.
-    call = [*range(len(graph.inputs)), *(ports[op.output] for op in graph.ops if op.output in ports)]
-    context = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, 0)
-    delegate = schema.BackendDelegate("QnnBackend", context, [CompileSpec("qnn_compile_spec", spec)])
-    return plan(name, [value(tensor) for tensor in ports], len(graph.inputs), call, delegate)
-
-
-def write_pte(path: Path, graphs: dict[str, Graph], constants: dict[str, Constant], soc: str, shared: bool) -> None:
-    context = compile_context(graphs, soc, shared)
-    spec = options(soc, shared, LogLevel.kLogLevelError)
-    plans = [delegate_plan(name, graph, spec) for name, graph in graphs.items()]
-    kinds = {bool: schema.Bool, int: schema.Int, float: schema.Double}
-    plans += [plan(name, [schema.EValue(kinds[type(item)](item))], 0) for name, item in constants.items()]
-    data = [schema.BackendDelegateInlineData(context)]
-    reserved = [schema.Buffer(b"")]  # constant 0 means "none"
-    program = schema.Program(EXECUTORCH_SCHEMA_VERSION, plans, reserved, data, [], schema.SubsegmentOffsets(0, []))
-    alignment = qnn.GetQNNCtxBinAlignment()
-    with path.open("wb") as file:
-        pte = serialize_pte_binary(PTEFile(program), extract_delegate_segments=True, segment_alignment=alignment)
-        pte.write_to_file(file)
+def write_pte(path: Path, program: Program, soc: str, shared: bool) -> None:
+    """A delegate call for each shard of each method. With `shared`, the methods of a shard are one context."""
+    file, spec = pte.File(), options(soc, shared, LogLevel.kLogLevelError)
+    parts = [{name: graph.part(stages) for name, graph in program.graphs.items()} for stages in program.shards]
+    contexts: list[dict[str, bytes]] = []
+    for graphs in parts:
+        if shared:
+            contexts.append(dict.fromkeys(graphs, compile_context(graphs, soc, True)))
+        else:
+            contexts.append({name: compile_context({name: graph}, soc, False) for name, graph in graphs.items()})
+    for name, graph in program.graphs.items():
+        method = pte.Method(name, file)
+        ports = {port: method.tensor(port.dtype, port.shape, program.planned) for port in graph.inputs + graph.outputs}
+        for graphs, context in zip(parts, contexts, strict=True):
+            arguments = graphs[name].inputs + graphs[name].outputs
+            ports |= {port: method.tensor(port.dtype, port.shape) for port in arguments if port not in ports}
+            method.delegate("QnnBackend", context[name], [ports[port] for port in arguments], qnn_compile_spec=spec)
+        method.finish([ports[port] for port in graph.inputs], [ports[port] for port in graph.outputs])
+    file.write(path, program.constants, qnn.GetQNNCtxBinAlignment())
 
 
 def sdk_version() -> str:

@@ -39,7 +39,7 @@ def columns(weight: QuantizedWeight, indices: torch.Tensor) -> QuantizedWeight:
 
 
 def integers(name: str, values: torch.Tensor) -> Tensor:
-    return Tensor(name, tuple(values.shape), None, values.cpu().numpy())
+    return Tensor(name, tuple(values.shape), None, values.cpu().int().numpy(), "int32")
 
 
 def bias(name: str, values: torch.Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A QNN graph as plain data: what the visitors build, and what the compiler's process is sent."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -23,8 +24,18 @@ class Quantization:
 class Tensor:
     name: str
     shape: tuple[int, ...]
-    quantization: Quantization | None = None  # None: int32 indices, or a result that awaits its tap
+    quantization: Quantization | None = None
     data: np.ndarray | None = None  # set for constants
+    plain: str | None = None  # the type of one that is not quantized; with neither, it is a result that awaits its tap
+
+    @property
+    def dtype(self) -> str:
+        """As ExecuTorch holds an input or an output."""
+        return f"uint{self.quantization.bits}" if self.quantization else str(self.plain)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * (self.quantization.bits if self.quantization else 32) // 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Op:
     inputs: list[Tensor]
     output: Tensor
     params: dict[str, np.ndarray | np.generic]
+    stage: int = 0  # a graph can be cut between stages
 
     @property
     def name(self) -> str:
@@ -44,6 +56,9 @@ class Graph:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
+    buffers: dict[Tensor, Tensor] = field(default_factory=dict)  # state kept between calls, and its next value
+    taps: dict[str, Tensor] = field(default_factory=dict)  # by their path in the decoder
+    stage: int = 0  # of the ops being added
 
     def add(
         self,
@@ -51,25 +66,38 @@ class Graph:
         name: str,
         inputs: list[Tensor],
         shape: Iterable[int],
-        quantization: Quantization | None = None,
+        encoding: Quantization | str | None = None,
         **params: np.ndarray | np.generic,
     ) -> Tensor:
-        output = Tensor(name, tuple(shape), quantization)
-        self.ops.append(Op(kind, inputs, output, params))
+        """`encoding` is the result's quantization, or its plain type."""
+        plain, quantization = (encoding, None) if isinstance(encoding, str) else (None, encoding)
+        output = Tensor(name, tuple(shape), quantization, plain=plain)
+        self.ops.append(Op(kind, inputs, output, params, self.stage))
         return output
 
     def prune(self) -> None:
         """Drop the ops that no output needs, such as the global rotary tables of a model whose layers are all local."""
-        needed = set(self.outputs)
+        needed = {*self.outputs, *self.buffers.values()}
         for op in reversed(self.ops):
             if op.output in needed:
                 needed.update(op.inputs)
         self.ops = [op for op in self.ops if op.output in needed]
 
+    def part(self, stages: range) -> "Graph":
+        """The ops of these stages. Whatever crosses its edges becomes an input or an output."""
+        ops = [op for op in self.ops if op.stage in stages]
+        made = {op.output for op in ops}
+        buffers = {state: updated for state, updated in self.buffers.items() if updated in made}
+        read = dict.fromkeys(tensor for op in ops for tensor in op.inputs if tensor.data is None)
+        wanted = {*self.outputs, *(tensor for op in self.ops if op.stage not in stages for tensor in op.inputs)}
+        inputs = [tensor for tensor in read if tensor not in made and tensor not in buffers]
+        # QNN lists outputs in the order that ops produce them.
+        return Graph(inputs, [op.output for op in ops if op.output in wanted], ops, buffers)
+
 
 def fingerprint(graphs: dict[str, Graph]) -> str:
     """A SHA-256 of every op, shape, encoding and weight."""
-    digest = hashlib.sha256()
+    digest, seen = hashlib.sha256(), set()
 
     def absorb(*items: object) -> None:
         for item in items:
@@ -80,6 +108,9 @@ def fingerprint(graphs: dict[str, Graph]) -> str:
         for op in graph.ops:
             absorb(op.kind, *op.params, *op.params.values())
             for tensor in [*op.inputs, op.output]:
-                absorb(tensor.name, tensor.shape, tensor.data)
-                absorb(*(vars(tensor.quantization).values() if tensor.quantization else ()))
+                absorb(tensor.name)
+                if tensor not in seen:
+                    seen.add(tensor)
+                    absorb(tensor.shape, tensor.plain, tensor.data)
+                    absorb(*(vars(tensor.quantization).values() if tensor.quantization else ()))
     return digest.hexdigest()

@@ -42,8 +42,8 @@ class Site:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.node.meta["val"].shape)
 
-    def add(self, kind: str, inputs: list[Tensor], quantization: Quantization | None = None, **params: Any) -> Tensor:
-        return self.graph.add(kind, self.name, inputs, self.shape, quantization, **params)
+    def add(self, kind: str, inputs: list[Tensor], encoding: Quantization | str | None = None, **params: Any) -> Tensor:
+        return self.graph.add(kind, self.name, inputs, self.shape, encoding, **params)
 
     def constant(self, name: str, build: Callable[[str], Tensor]) -> Tensor:
         if name not in self.constants:
@@ -67,8 +67,16 @@ def tap(site: Site, x: Tensor | Weight, name: str) -> Tensor:
         return site.constant(x.name, lambda label: constants.encoded(label, x.value, encoding))
     if x.quantization is None:
         x.quantization = constants.per_tensor(encoding)
-        return x
-    return site.add("Convert", [x], constants.per_tensor(encoding))
+    site.graph.taps[site.prefix + name] = result = converted(site, site.name, x, constants.per_tensor(encoding))
+    return result
+
+
+def converted(site: Site, name: str, x: Tensor, wanted: Quantization) -> Tensor:
+    return x if x.quantization == wanted else site.graph.add("Convert", name, [x], x.shape, wanted)
+
+
+def indices_of(site: Site, x: Tensor | Weight) -> Tensor:
+    return x if isinstance(x, Tensor) else site.constant(x.name, lambda label: constants.integers(label, x.value))
 
 
 def quantized(weight: Weight) -> QuantizedWeight:
@@ -114,8 +122,7 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
 def select(site: Site, x: Tensor | Weight, dim: int, indices: Weight) -> Tensor | Weight:
     if isinstance(x, Weight):
         return Weight(f"{x.name}_columns", constants.columns(quantized(x), indices.value))
-    listed = site.constant(indices.name, lambda label: constants.integers(label, indices.value))
-    return site.add("Gather", [x, listed], x.quantization, axis=np.int32(dim))
+    return site.add("Gather", [x, indices_of(site, indices)], x.quantization, axis=np.int32(dim))
 
 
 def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Tensor, eps: float) -> Tensor:
@@ -137,7 +144,7 @@ def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
 
 
 def reshape(site: Site, x: Tensor, *_: object) -> Tensor:
-    return x if x.shape == site.shape else site.add("Reshape", [x], x.quantization)
+    return x if x.shape == site.shape else site.add("Reshape", [x], x.quantization or x.plain)
 
 
 def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
@@ -150,6 +157,8 @@ def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
 
 
 def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None) -> Tensor:
+    if x.shape == site.shape:
+        return x
     ranges = np.array([[0, size, 1] for size in x.shape], np.int32)
     ranges[dim] = slice(start, end).indices(x.shape[dim])
     return site.add("StridedSlice", [x], x.quantization, ranges=ranges)
@@ -157,6 +166,56 @@ def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: i
 
 def concatenate(site: Site, parts: list[Tensor], dim: int = 0) -> Tensor:
     return site.add("Concat", list(parts), parts[0].quantization, axis=np.uint32(dim % len(site.shape)))
+
+
+def cast(site: Site, x: Tensor, dtype: torch.dtype, *_: object) -> Tensor:
+    return site.add("Cast", [x], str(dtype).removeprefix("torch."))
+
+
+def at_most(site: Site, *sides: Tensor | Weight) -> Tensor:
+    return site.add("ElementWiseLessEqual", [indices_of(site, side) for side in sides], "bool")
+
+
+def where(site: Site, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return site.add("ElementWiseSelect", [condition, chosen, other], chosen.quantization)
+
+
+def spread(site: Site, x: Tensor, aligned: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """`x`, read as `aligned`, and repeated along that shape's unit axes. Layers that ask for the same share it."""
+    for kind, target in (("Reshape", tuple(aligned)), ("Tile", tuple(shape))):
+        if x.shape != target:
+            params = {"multiples": (np.array(target) // x.shape).astype(np.uint32)} if kind == "Tile" else {}
+            name = f"{x.name}.{'x'.join(map(str, target))}"
+            made = next((op.output for op in site.graph.ops if op.name == name), None)
+            x = made or site.graph.add(kind, name, [x], target, x.quantization or x.plain, **params)
+    return x
+
+
+def index_put(
+    site: Site, x: Tensor | Weight, indices: Sequence[Tensor | Weight | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """One ScatterElements. Positions that arrive at run time must not be negative."""
+    indexed = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if accumulate or len(indexed) != 1:
+        raise Refusal(f"{site.name}: ScatterElements replaces values along one axis. It cannot add, or index two.")
+    axis, index = indexed[0]
+    example = site.node.args[1][axis].meta["val"]  # type: ignore[index, union-attr]
+    if example.ndim != 1 or example.dtype not in (torch.int32, torch.int64):
+        raise Refusal(f"{site.name}: ScatterElements takes a flat list of positions, not a mask or a table.")
+    if isinstance(index, Weight):
+        index = Weight(f"{site.name}.positions", index.value % site.shape[axis])
+    elif index.plain != "int32":
+        index = site.graph.add("Cast", f"{site.name}.positions", [index], index.shape, "int32")
+    target = Tensor(x.name, site.shape, values.quantization) if isinstance(x, Weight) else x
+    assert target.quantization
+    shape = [len(example) if at == axis else size for at, size in enumerate(site.shape)]
+    places = spread(site, indices_of(site, index), [size if at == axis else 1 for at, size in enumerate(shape)], shape)
+    values = converted(site, f"{site.name}.values", values, target.quantization)
+    values = spread(site, values, (1,) * (len(shape) - len(values.shape)) + values.shape, shape)
+    result = site.add("ScatterElements", [target, places, values], target.quantization, axis=np.uint32(axis))
+    if isinstance(x, Weight):  # a buffer of the model, which the delegate keeps from one call to the next
+        site.graph.buffers[target] = result
+    return result
 
 
 VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
@@ -176,4 +235,9 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.transpose.int: transpose,
     aten.slice.Tensor: narrow,
     aten.cat.default: concatenate,
+    aten.to.dtype: cast,
+    aten.le.Tensor: at_most,
+    aten.where.self: where,
+    aten.index_put.default: index_put,
+    aten.index_put_.default: index_put,
 }

@@ -1,4 +1,4 @@
-"""Drives a QNN `.pte` as the stock runner does. This module runs inside a `QnnProcess`."""
+"""Drives a QNN `.pte` as its stock runner does. This module runs inside a `QnnProcess`."""
 
 from functools import cache
 from pathlib import Path
@@ -8,12 +8,20 @@ import numpy as np
 import torch
 from executorch.runtime import Runtime
 
+from runtime.forward import FORWARD, ForwardProgram, constant
 from runtime.qnn.contract import ATTEND, DECODE, PREFILL
 
 
-class Emulator:
-    def __init__(self, path: Path) -> None:
-        self.program = Runtime.get().load_program(path)
+class InPlace(ForwardProgram):
+    logits_encoding = 1.0, 0
+
+    def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
+        return [output.numpy() for output in self.call(tokens, start)]
+
+
+class Concat:
+    def __init__(self, program: Any) -> None:
+        self.program = program
         self.methods = {name: self.program.load_method(name) for name in (PREFILL, DECODE)}
         _, _, self.chunk, self.context = self.methods[PREFILL].metadata.input_tensor_meta(1).sizes()
         layers, heads, dim = (self.constant(name) for name in ("n_layers", "n_kv_heads", "head_dim"))
@@ -24,10 +32,10 @@ class Emulator:
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
 
     def constant(self, name: str) -> Any:
-        return self.program.load_method(f"get_{name}").execute([])[0]
+        return constant(self.program, f"get_{name}")
 
-    def step(self, tokens: list[int], start: int) -> np.ndarray:
-        """One call: a decode step for one token, else a prefill chunk, padded if it is short."""
+    def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
+        """A decode step for one token, else a prefill chunk, padded if it is short. Gives logits, then any probes."""
         count = len(tokens)
         method, width = (DECODE, 1) if count == 1 else (PREFILL, self.chunk)
         past = self.context - width
@@ -45,11 +53,14 @@ class Emulator:
         logits, *entries = (output.numpy() for output in outputs)
         layers = len(self.keys)
         self.keys[..., start : start + count] = np.stack(entries[:layers])[..., :count]
-        self.values[..., start : start + count, :] = np.stack(entries[layers:])[..., :count, :]
-        return logits[0, :count]
+        self.values[..., start : start + count, :] = np.stack(entries[layers : 2 * layers])[..., :count, :]
+        return [output[:, :count] for output in (logits, *entries[2 * layers :])]
 
 
-load = cache(Emulator)
+@cache
+def load(path: Path) -> InPlace | Concat:
+    program = Runtime.get().load_program(path)
+    return InPlace(program) if FORWARD in program.method_names else Concat(program)
 
 
 def describe(path: Path) -> tuple[int, int, float, int]:
@@ -58,5 +69,5 @@ def describe(path: Path) -> tuple[int, int, float, int]:
     return emulator.chunk, emulator.context, *emulator.logits_encoding
 
 
-def step(path: Path, tokens: list[int], start: int) -> np.ndarray:
+def step(path: Path, tokens: list[int], start: int) -> list[np.ndarray]:
     return load(path).step(tokens, start)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from runtime.qnn.process import QnnProcess
 
 
 class QnnEngine(Engine):
+    probes: list[np.ndarray]  # what the last run gave beyond its contract, in a file built to be looked into
+
     def __init__(self, path: Path) -> None:
         self.path, self.process = path.resolve(), QnnProcess()
         try:
@@ -28,9 +31,10 @@ class QnnEngine(Engine):
             # The prefill graph has room for a past of C - N only; beyond that, tokens go one by one.
             count = self.chunk if start <= self.context - self.chunk else 1
             piece = list(tokens[done : done + count])
-            pieces.append(torch.from_numpy(self.process.call("runtime.qnn.emulator:step", self.path, piece, start)))
+            pieces.append(self.process.call("runtime.qnn.emulator:step", self.path, piece, start))
             done += len(piece)
-        return (torch.cat(pieces).float() - self.zero) * self.scale
+        logits, *self.probes = (np.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
+        return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
 
     def close(self) -> None:
         self.process.close()

@@ -1,6 +1,7 @@
 """The real compiler and the real emulator, on tiny models."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -9,17 +10,19 @@ from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import tiny
-from backends.qnn import visitors
-from backends.qnn.lower import Compilation, build_program
+from backends.qnn import lower, visitors
+from backends.qnn.lower import build_program, compile_program
+from backends.qnn.probe import first_divergence
 from backends.qnn.socs import SOCS, find_soc
 from export.activations import quantize_activations
 from export.calibration import gather
 from export.recipe import Recipe
-from export.verify import verify
+from export.verify import script, verify
 from runtime.activations import spikes
 from runtime.checkpoint.load import load_model
 from runtime.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.qnn.engine import QnnEngine
+from runtime.qnn.process import QnnProcess
 from runtime.weights import QuantizedWeight
 
 CHUNK = 16
@@ -30,15 +33,10 @@ def model(checkpoint):
     return tiny.quantized(checkpoint)
 
 
-def compile_program(program, path, soc="SM8650"):
-    with Compilation(program, soc, path, shared_weights=False) as compilation:
-        compilation.wait()
-    return path
-
-
 def verified(model, program, folder):
-    with QnnEngine(compile_program(program, folder / "test.pte")) as engine:
-        return verify(model, engine, CHUNK)
+    compile_program(program, "SM8650", folder / "test.pte")
+    with QnnEngine(folder / "test.pte") as engine:
+        return verify(model, engine, *script(model, CHUNK))
 
 
 def test_each_method_is_one_delegate_call_in_the_stock_contract(bundle):
@@ -128,14 +126,19 @@ def backward_rope(program):
             tensor.data = np.roll(tensor.data, tensor.shape[1] // 2, axis=1)
 
 
-@pytest.mark.parametrize("fault", [corrupt_scale, shallow_mask, backward_rope])
-def test_verification_catches_a_fault(model, tmp_path, fault):
+@pytest.mark.parametrize(
+    ("fault", "place"),
+    [(corrupt_scale, "layer 1's MLP"), (shallow_mask, "layer 0's attention"), (backward_rope, "layer 0's attention")],
+)
+def test_verification_catches_a_fault_and_names_its_layer(model, tmp_path, fault, place):
     program = build_program(model, CHUNK)
     sound = program.fingerprint
     fault(program)
     assert program.fingerprint != sound
-    with pytest.raises(CheckFailed, match="does not match the eager model"):
-        verified(model, program, tmp_path).require()
+    tokens, calls = script(model, CHUNK)
+    cause = first_divergence(model, program, find_soc("SM8650"), tokens, list(chain(*calls.values())))
+    with pytest.raises(CheckFailed, match=f"does not match the eager model.*\nThey first part in {place}"):
+        verified(model, program, tmp_path).require(cause)
 
 
 def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
@@ -143,7 +146,7 @@ def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
     ops = program.graphs["kv_forward"].ops
     next(op for op in ops if op.kind == "Softmax" and "layers.1" in op.name).params["axis"] = np.uint32(7)
     with pytest.raises(HalfbyteError, match=r"rejects the op layers\.1\.self_attn\.attend\.softmax \(Softmax\)"):
-        compile_program(program, tmp_path / "test.pte")
+        compile_program(program, "SM8650", tmp_path / "test.pte")
 
 
 def test_an_op_without_a_visitor_is_named(model, monkeypatch):
@@ -162,11 +165,28 @@ def test_the_file_holds_the_codes_and_scales_that_were_checked(bundle):
     assert np.array_equal(stored.quantization.scales, weight.scales[:, 0])
 
 
-@pytest.mark.parametrize("name", ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"])
-def test_every_other_htp_generation_compiles(model, tmp_path, name):
-    soc = find_soc(name)
-    with Compilation(build_program(model, CHUNK), soc.model, tmp_path / "test.pte", soc.shares_weights) as compilation:
-        assert compilation.wait().traffic["kv_forward"]["read_total"] > 0
+def test_every_other_htp_generation_compiles_both_caches(model, tmp_path):
+    programs = build_program(model, CHUNK), build_program(model, 1)
+    for soc in map(find_soc, ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"]):
+        with QnnProcess() as process:
+            for program in programs:
+                path = tmp_path / f"{soc.model}-{len(program.graphs)}.pte"
+                process.call("backends.qnn.compiler:write_pte", path, program, soc.model, soc.shares_weights)
+                assert path.stat().st_size > 100_000
+
+
+def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
+    decode = bundle[1]["target"]["traffic"]["kv_forward"]
+    weights = 2 * (64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 128) // 2 + 288 * 64
+    assert decode["floor"] == weights + 2 * 2 * 64 * 159
+    assert decode["floor"] < decode["read_total"] and decode["spill"] == 0
+
+
+def test_attention_head_by_head_matches_eager(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
+    program = build_program(model, CHUNK)
+    assert [sum(op.kind == "Softmax" for op in graph.ops) for graph in program.graphs.values()] == [2, 8]
+    assert max(verified(model, program, tmp_path).kl.values()) < 0.002
 
 
 def test_the_soc_table_is_that_of_executorch():

@@ -4,7 +4,7 @@ import torch
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import tiny
-from backends.qnn.lower import Compilation, build_program
+from backends.qnn.lower import build_program, compile_program
 from eval.metrics import divergence
 from runtime.checkpoint.save import save_model
 from runtime.qnn.engine import QnnEngine
@@ -16,8 +16,7 @@ def test_the_stock_partitioner_gives_one_partition_that_matches(tmp_path, monkey
     model = tiny.quantized(tiny.write_checkpoint(tmp_path / "float"), context=32)
     save_model(model, tmp_path / "quantized")
     tokens = tiny.random_tokens(16).tolist()
-    with Compilation(build_program(model, 16), "SM8650", tmp_path / "fast.pte", False) as compilation:
-        compilation.wait()
+    compile_program(build_program(model, 16), "SM8650", tmp_path / "fast.pte")
     with QnnEngine(tmp_path / "fast.pte") as engine:
         fast = engine.feed(tokens)
 

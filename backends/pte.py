@@ -1,0 +1,98 @@
+"""Writes a `.pte` around compiled delegates. Every use of ExecuTorch's program schema is in this file."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from executorch.exir import schema
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
+
+from backends.target import Constant
+
+TYPES = {"uint8": "BYTE", "int8": "CHAR", "uint16": "UINT16", "int32": "INT", "int64": "LONG"}
+TYPES |= {"float16": "HALF", "float32": "FLOAT", "bool": "BOOL"}
+SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double}
+ALIGNMENT = 64  # of each tensor in planned memory; XNNPACK also reads up to 16 bytes past the end of one
+
+
+class Method:
+    """One method. Its values are known by the indices that these calls return."""
+
+    def __init__(self, name: str, file: "File") -> None:
+        self.name, self.file = name, file
+        self.values: list[Any] = []
+        self.steps: list[Any] = []
+        self.operators: list[Any] = []
+        self.delegates: list[Any] = []
+        self.memory = 0
+
+    def value(self, value: Any) -> int:
+        self.values.append(schema.EValue(value))
+        return len(self.values) - 1
+
+    def scalar(self, value: bool | int | float | None) -> int:
+        return self.value(schema.Null() if value is None else SCALARS[type(value)](value))
+
+    def integers(self, values: Sequence[int]) -> int:
+        return self.value(schema.IntList([self.scalar(value) for value in values]))
+
+    def tensor(self, dtype: str, shape: Sequence[int], planned: bool = True, dynamic: bool = False) -> int:
+        """The caller binds its own buffer to one that is not planned. A dynamic one is at most `shape`."""
+        place = None
+        if planned:
+            place = schema.AllocationDetails(1, self.memory & 0xFFFFFFFF, self.memory >> 32)
+            self.memory += (math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT + 2) * ALIGNMENT
+        return self.describe(dtype, shape, 0, place, dynamic)
+
+    def constant(self, data: np.ndarray) -> int:
+        self.file.buffers.append(schema.Buffer(data.tobytes()))
+        return self.describe(data.dtype.name, data.shape, len(self.file.buffers) - 1, None, False)
+
+    def describe(self, dtype: str, shape: Sequence[int], buffer: int, place: Any, dynamic: bool) -> int:
+        kind, order = schema.ScalarType[TYPES[dtype]], list(range(len(shape)))
+        dynamism = schema.TensorShapeDynamism(int(dynamic))
+        return self.value(schema.Tensor(kind, 0, list(shape), order, False, 0, buffer, place, dynamism))
+
+    def delegate(self, backend: str, blob: bytes, arguments: list[int], **specs: bytes) -> None:
+        """Methods that call the same blob share it."""
+        index = self.file.blobs.setdefault(blob, len(self.file.blobs))
+        data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, index)
+        self.delegates.append(schema.BackendDelegate(backend, data, [CompileSpec(*spec) for spec in specs.items()]))
+        self.steps.append(schema.DelegateCall(len(self.delegates) - 1, arguments))
+
+    def kernel(self, name: str, arguments: list[int]) -> int:
+        """Call "namespace::op.overload". The last argument receives the result, and is returned."""
+        op, _, overload = name.partition(".")
+        if (operator := schema.Operator(op, overload)) not in self.operators:
+            self.operators.append(operator)
+        returned = [arguments[-1]] if overload else []
+        self.steps.append(schema.KernelCall(self.operators.index(operator), arguments + returned))
+        return arguments[-1]
+
+    def finish(self, inputs: list[int], outputs: list[int]) -> None:
+        chain = schema.Chain(inputs, outputs, [schema.Instruction(step) for step in self.steps], None)
+        arenas, trees = [0, self.memory] if self.memory else [0], schema.ContainerMetadata("", "")
+        parts = self.values, inputs, outputs, [chain], self.operators, self.delegates, arenas
+        self.file.plans.append(schema.ExecutionPlan(self.name, trees, *parts))
+
+
+class File:
+    def __init__(self) -> None:
+        self.plans: list[Any] = []
+        self.blobs: dict[bytes, int] = {}
+        self.buffers = [schema.Buffer(b"")]  # constant 0 means "none"
+
+    def write(self, path: Path, constants: Mapping[str, Constant], alignment: int = 128) -> None:
+        """Each constant becomes a method that returns it."""
+        for name, value in constants.items():
+            method = Method(name, self)
+            method.finish([], [method.scalar(item) for item in (value if isinstance(value, list) else [value])])
+        data, none = [schema.BackendDelegateInlineData(blob) for blob in self.blobs], schema.SubsegmentOffsets(0, [])
+        program = schema.Program(EXECUTORCH_SCHEMA_VERSION, self.plans, self.buffers, data, [], none)
+        pte = serialize_pte_binary(PTEFile(program), extract_delegate_segments=True, segment_alignment=alignment)
+        with path.open("wb") as file:
+            pte.write_to_file(file)

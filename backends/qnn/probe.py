@@ -1,0 +1,72 @@
+"""Finds the first layer at which the emulator and the eager model part."""
+
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backends.qnn.lower import compile_program
+from backends.qnn.program import Program
+from backends.qnn.socs import Soc
+from backends.target import Calls
+from runtime.engine import EagerEngine
+from runtime.hooks import watching
+from runtime.model import Model
+from runtime.qnn.engine import QnnEngine
+from runtime.taps import taps
+
+SOUND = 0.03  # the most that rounding alone moves one step's result, as a share of its length
+
+
+def places(layers: int) -> dict[str, str]:
+    """Taps, in the order that a token passes them, and what ends at each."""
+    found = {"embed_tokens.out": "the embedding"}
+    for index in range(layers):
+        found[f"layers.{index}.attended"] = f"layer {index}'s attention"
+        found[f"layers.{index}.out"] = f"layer {index}'s MLP"
+    return found | {"norm.out": "the last norm"}
+
+
+def first_divergence(model: Model, program: Program, soc: Soc, tokens: list[int], calls: Calls) -> str:
+    """Compile the same ops with those taps as outputs. Eager then starts each step from the emulator's own values."""
+    named, all_taps = places(model.decoder.config.n_layers), taps(model.decoder)
+    graphs = {
+        method: replace(graph, outputs=[*graph.outputs, *(graph.taps[name] for name in named)])
+        for method, graph in program.graphs.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "probed.pte"
+        compile_program(replace(program, graphs=graphs), soc.model, path)
+        with QnnEngine(path) as engine:
+            runs = []
+            for start, end in calls:
+                engine.rewind(start)
+                runs.append((start, engine.feed(tokens[start:end]), engine.probes))
+    errors = dict.fromkeys([*named.values(), "the head"], 0.0)
+
+    def compare(place: str, theirs: Tensor, ours: Tensor) -> Tensor:
+        error = ((theirs.to(ours.device) - ours).norm(dim=-1) / ours.norm(dim=-1)).mean().item()
+        errors[place] = max(errors[place], error)
+        return theirs.to(ours.device)
+
+    eager, vocabulary = EagerEngine(model.decoder), len(model.tokenizer)
+    for start, logits, probes in runs:
+        watchers = {}
+        for (name, place), codes in zip(named.items(), probes, strict=True):
+            encoding = all_taps[name].encoding
+            assert encoding
+            values = (torch.from_numpy(codes.astype(np.float32)) - encoding.zero) * encoding.scale
+            watchers[all_taps[name]] = partial(compare, place, values)
+        eager.rewind(start)
+        with watching(watchers):
+            expected = eager.feed(tokens[start : start + len(logits)])
+        compare("the head", logits[:, :vocabulary], expected[:, :vocabulary])
+    place = next((place for place, error in errors.items() if error > SOUND), None)
+    if place is None:
+        place = max(errors, key=errors.__getitem__)
+        return f"No one step is at fault; they differ most in {place}, by {errors[place]:.1%}."
+    return f"They first part in {place}, by {errors[place]:.1%}."

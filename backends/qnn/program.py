@@ -1,0 +1,18 @@
+"""Everything that goes into a QNN `.pte`, as plain data. The phone's file and the emulator's come from one of these."""
+
+from dataclasses import dataclass
+
+from backends.qnn.graph import Graph, fingerprint
+from backends.target import Constant
+
+
+@dataclass(frozen=True)
+class Program:
+    graphs: dict[str, Graph]
+    constants: dict[str, Constant]
+    shards: list[range]  # the layers in each HTP context
+    planned: bool = False  # the file provides the memory of inputs and outputs; if not, the runner binds its own
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.graphs)

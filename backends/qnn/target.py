@@ -1,0 +1,94 @@
+"""QNN's answers to the pipeline."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from backends.qnn import encodings
+from backends.qnn.lower import Compiler, build_program
+from backends.qnn.probe import first_divergence
+from backends.qnn.program import Program
+from backends.qnn.shards import choose_shards, layer_sizes
+from backends.qnn.socs import Soc
+from backends.target import Calls
+from runtime import bundle
+from runtime.decoder import Decoder
+from runtime.errors import Refusal
+from runtime.layers import grids_of
+from runtime.model import Model
+from runtime.progress import note
+from runtime.qnn.sdk import library_folder
+from runtime.weights import Grid
+
+SIDE_BY_SIDE = 500e6  # up to this size, the two files are compiled at once; past it, memory counts for more
+
+
+@dataclass(frozen=True)
+class QnnTarget:
+    soc: Soc
+    inplace: bool = False
+    prefill: int | None = None
+    shards: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.soc.model
+
+    def weight_grid(self, bits: int, group_size: int | None) -> Grid:
+        return encodings.weight_grid(bits, group_size, self.soc)
+
+    def runs(self, grid: Grid, embedding: bool = False) -> bool:
+        return encodings.runs(grid, self.soc) and not (embedding and grid.group_size)
+
+    def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
+        library_folder()
+        self.chunk(decoder.context)
+        sizes = layer_sizes(decoder, grids)
+        if len(shards := choose_shards(sizes, self.shards)) > 1 and not self.shards:
+            note(f"This model takes about {sum(sizes) / 2**30:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
+
+    def chunk(self, context: int) -> int:
+        length = 1 if self.inplace else self.prefill or min(128, context // 4)
+        if length > context // 2:
+            raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
+        return length
+
+    def program(self, model: Model) -> Program:
+        shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
+        return build_program(model, self.chunk(model.decoder.context), shards)
+
+    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
+        soc, context = self.soc, model.decoder.context
+        phone_file, host_file = folder / bundle.PHONE_PTE, folder / bundle.EMULATOR_PTE
+        shared, size = soc.shares_weights and not self.inplace, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
+        with ExitStack() as stack:
+            phone = stack.enter_context(Compiler())
+            host = stack.enter_context(Compiler()) if for_host and shared else None
+            program = self.program(model)
+            phone.start(program, soc.model, phone_file, shared)
+            early = host and size < SIDE_BY_SIDE and host.start(program, soc.model, host_file)
+            fingerprint = program.fingerprint
+            compiled = phone.wait()
+            if host:
+                (early or host.start(program, soc.model, host_file)).wait()
+            elif for_host:  # with no weights shared, the emulator can load the phone's own file
+                shutil.copyfile(phone_file, host_file)
+        return {
+            "backend": "qnn",
+            "soc": soc.model,
+            "htp": soc.htp,
+            "qnn_version": compiled.qnn_version,
+            "kv_cache": "inplace" if self.inplace else "concat",
+            "prefill_len": self.chunk(context),
+            "longest_prompt": context - self.chunk(context),
+            "shards": [len(shard) for shard in program.shards],
+            "predicted_bytes": round(size * (1 if shared else len(program.graphs))),
+            "ops_sha256": fingerprint,
+            "traffic": compiled.traffic,
+        }
+
+    def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
+        return first_divergence(model, self.program(model), self.soc, tokens, calls)
