@@ -36,15 +36,15 @@ class Target(Protocol):
         """Where the compiled program first parts from the eager model, if the backend can tell."""
 
 
-def text_runner_constants(model: Model, chunk: int) -> dict[str, Constant]:
+def text_runner_constants(model: Model, dynamic: bool) -> dict[str, Constant]:
     """What ExecuTorch's `TextLLMRunner` reads. It feeds a program that is not dynamic one token at a time."""
     context, bos = model.decoder.context, model.tokenizer.backend.bos_token_id
     return {
-        "get_max_seq_len": chunk if chunk > 1 else context,
+        "get_max_seq_len": context,  # with less, it takes the cache for a ring, and runs past its end
         "get_max_context_len": context,
-        "enable_dynamic_shape": chunk > 1,
+        "enable_dynamic_shape": dynamic,
         "use_kv_cache": True,
-        "use_sdpa_with_kv_cache": chunk > 1,
+        "use_sdpa_with_kv_cache": dynamic,
         **({"get_eos_ids": list(model.tokenizer.stop_ids)} if model.tokenizer.stop_ids else {}),
         **({} if bos is None else {"get_bos_id": bos}),
     }

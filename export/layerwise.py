@@ -5,14 +5,15 @@ Before a layer is rounded, its weights are moved to cancel part of the gap betwe
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from backends.qnn.constants import bands
 from export.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
 from export.modes import EFFORTS
-from export.plan import EMBEDDING, HEAD, Plan
+from export.plan import EMBEDDING, HEAD, Plan, narrows_head
 from export.precision import fast_layers
 from export.recipe import Recipe
 from export.rounding import compensate
@@ -22,12 +23,15 @@ from runtime.layers import Linear, weighted
 from runtime.model import fork
 from runtime.products import linear
 from runtime.progress import track
+from runtime.weights import Grid, QuantizedWeight
 
 BATCH_TOKENS = 1024
 # A fit to few tokens learns their noise, and the residual stream carries that through every later layer.
 STREAM_SHARE = 0.5
 RIDGE, ROW_DAMPING, AT_TOKENS = 0.3, 0.2, 16384  # both shrink with the square root of the tokens
 BANDS = 24
+# This share of the head, in the bands that the model is least likely to pick from, costs about 0.001 of KL at 4 bits.
+RARE, CHANCE_TOKENS = 3 / 8, 512
 
 
 @dataclass
@@ -40,6 +44,10 @@ class Solution:
 def batched(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
     with fast_layers(x.device):
         return torch.cat([function(part, *arguments) for part in x.split(max(1, BATCH_TOKENS // x.shape[1]))])
+
+
+def refitted(matrix: Tensor, fit: Tensor | None) -> Tensor:
+    return matrix if fit is None else matrix + linear(matrix, fit)
 
 
 class Pass:
@@ -62,7 +70,7 @@ class Pass:
             views = reference.views(tokens.shape[1])
         for exact, block, view in track(zip(reference.blocks, decoder.blocks, views, strict=True)):
             theirs, ours = self.block(exact, block, theirs, ours, view)
-        self.readers([decoder.lm_head], decoder.norm(ours), reference.norm(theirs))
+        self.head(decoder.lm_head, decoder.norm(ours), reference.norm(theirs))
         return self.solution
 
     def block(self, exact: Block, block: Block, theirs: Tensor, ours: Tensor, view: View) -> tuple[Tensor, Tensor]:
@@ -101,7 +109,20 @@ class Pass:
         """Layers that read the stream learn to see the float model's inputs in ours."""
         columns, fit = self.statistics(inputs, expected - inputs)
         for layer in layers:
-            self.round(layer, layer.weight if fit is None else layer.weight + linear(layer.weight, fit), columns)
+            self.round(layer, refitted(layer.weight, fit), columns)
+
+    def head(self, layer: Linear, inputs: Tensor, expected: Tensor) -> None:
+        """A reader too, but so tall that it is solved in bands of rows. The rarest tokens' bands may get 4 bits."""
+        (columns, fit), spans = self.statistics(inputs, expected - inputs), bands(layer.shape[0])
+        grids = [self.plan[HEAD]] * len(spans)
+        if narrows_head(self.solution.decoder, self.recipe):
+            rows = expected.flatten(0, 1)
+            chances = layer(rows[:: -(-len(rows) // CHANCE_TOKENS)]).softmax(-1).mean(0)
+            for index in torch.stack([chances[span].sum() for span in spans]).argsort()[: int(RARE * len(spans))]:
+                grids[index] = Grid(4)
+        matrices = (refitted(layer.weight[span], fit) for span in spans)
+        parts = [self.solve(HEAD, matrix, grid, columns)[0] for matrix, grid in zip(matrices, grids, strict=True)]
+        layer.quantize(replace(QuantizedWeight.stacked(parts), grid=self.plan[HEAD]))
 
     def writer(self, layer: Linear, inputs: Tensor, gap: Tensor) -> Tensor:
         """A layer that writes to the stream learns to close the gap. Returns its outputs, once quantized."""
@@ -118,8 +139,15 @@ class Pass:
         return factor(hessian, order), fit
 
     def round(self, layer: Linear, matrix: Tensor, columns: Feedback) -> None:
-        name, costs = self.names[layer], columns.costs / columns.costs.mean()
-        grid, rows, wanted = self.plan[name], None, matrix
+        name = self.names[layer]
+        weight, wanted = self.solve(name, matrix, self.plan[name], columns)
+        layer.quantize(weight)
+        if self.solver.tune or self.effort.distill:
+            self.solution.wanted[name] = wanted
+
+    def solve(self, name: str, matrix: Tensor, grid: Grid, columns: Feedback) -> tuple[QuantizedWeight, Tensor]:
+        """The weight, and the values that its codes round."""
+        costs, rows, wanted = columns.costs / columns.costs.mean(), None, matrix
         weight = self.solver.solve(matrix, grid, costs)
         if self.effort.refined or self.solver.compensates:
             outputs = self.hessians.get(name)
@@ -129,11 +157,9 @@ class Pass:
                 rows = factor(hessian, order, -(-len(matrix) // BANDS))
             weight, wanted = compensate(matrix, weight, columns, rows, self.recipe.block_size)
             if grid.group_size and not self.recipe.static_groups:
-                refitted = self.solver.solve(wanted, grid, costs)
-                weight, wanted = compensate(matrix, refitted, columns, rows, self.recipe.block_size)
+                again = self.solver.solve(wanted, grid, costs)
+                weight, wanted = compensate(matrix, again, columns, rows, self.recipe.block_size)
             if outputs is not None:
                 error, row_costs = wanted - weight.dequantize(), rows.costs if rows else outputs
                 self.solution.losses[name] = (row_costs @ error.square() @ columns.costs).item() / 2
-        layer.quantize(weight)
-        if (self.solver.tune or self.effort.distill) and name != HEAD:
-            self.solution.wanted[name] = wanted
+        return weight, wanted

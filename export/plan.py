@@ -38,7 +38,7 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     layers = weighted(decoder)
     plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, recipe.group_size))
     plan[EMBEDDING] = Grid(recipe.embedding_bits)
-    plan[HEAD] = target_grid(recipe, recipe.head_bits, recipe.group_size if recipe.head_bits == 4 else None)
+    plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, recipe.group_size if recipe.head_bits == 4 else None)
     plan |= pinned(decoder, recipe)
     for name, grid in plan.items():
         if (inputs := layers[name].shape[1]) % (grid.group_size or 1):
@@ -46,6 +46,12 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
                 f"{name} has {inputs} inputs, which groups of {grid.group_size} do not divide. Try another size."
             )
     return plan
+
+
+def narrows_head(decoder: Decoder, recipe: Recipe) -> bool:
+    """Whether the head's rarest rows may take 4 bits. Only the HTP reads fewer bytes for it."""
+    free = not (recipe.head_bits or recipe.target_kl or HEAD in pinned(decoder, recipe))
+    return free and recipe.mode[0] == "16a4w" and recipe.effort != "none"
 
 
 def weight_bytes(decoder: Decoder, plan: Plan) -> float:

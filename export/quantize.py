@@ -166,7 +166,8 @@ class Fitting:
 
         def measure(plan: Plan) -> float:
             for (name, layer), source in zip(weighted(sized.decoder).items(), weighted(exact).values(), strict=True):
-                layer.quantize(rtn.solve(source.weight, plan[name]))  # the size depends on the grids, not the codes
+                if layer.quantized and layer.quantized.grid != plan[name]:
+                    layer.quantize(rtn.solve(source.weight, plan[name]))  # any codes will do
             with tempfile.TemporaryDirectory() as folder:
                 target.lower(sized, Path(folder), for_host=False)
                 return (Path(folder) / bundle.PHONE_PTE).stat().st_size * SIZE_MARGIN

@@ -51,9 +51,9 @@ class Builder:
         graph = self.graph
         graph.inputs, graph.outputs = inputs, outputs
         graph.prune()
-        for op in reversed(graph.ops):  # a tap after a reshape also names the encoding before it
-            if op.kind == "Reshape" and op.inputs[0].quantization is None:
-                op.inputs[0].quantization = op.output.quantization
+        for op in reversed(graph.ops):  # a tap after ops that only move data also names the encoding before it
+            for tensor in op.inputs if op.kind in ("Reshape", "Concat") else ():
+                tensor.quantization = tensor.quantization or op.output.quantization
             if op.output.quantization is None and op.output.plain is None:
                 raise Refusal(f"{op.name} ({op.kind}) has no tap, so its encoding is unknown.")
         return graph

@@ -30,7 +30,7 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None)
     decoder, config = model.decoder, model.decoder.config
     shards, shared = shards or [range(config.n_layers)], dict[str, Tensor]()
     if prefill == 1:
-        return Program({FORWARD: inplace_graph(decoder, shared)}, text_runner_constants(model, 1), shards, planned=True)
+        return Program({FORWARD: inplace_graph(decoder, shared)}, text_runner_constants(model, False), shards, True)
     by_head = config.n_heads * prefill * decoder.context > BATCHED_SCORES
     graphs = {DECODE: concat_graph(decoder, 1, shared, False), PREFILL: concat_graph(decoder, prefill, shared, by_head)}
     logits, cache = (tensor.quantization for tensor in graphs[DECODE].outputs[:2])

@@ -87,17 +87,21 @@ def quantized(weight: Weight) -> QuantizedWeight:
 
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     """A 1x1 convolution over [1, 1, N, channels], which is the form that the HTP's matrix unit takes."""
-    matrix, graph = quantized(weight), site.graph
-    inputs = [
-        graph.add("Reshape", f"{site.name}.in", [x], (1, *x.shape), x.quantization),
-        site.constant(weight.name, lambda label: constants.filters(label, matrix)),
-    ]
-    if bias is not None:
-        inputs.append(site.constant(bias.name, lambda label: constants.bias(label, bias.value, *inputs[:2])))
-    unit = np.ones(2, np.uint32)
+    graph, unit = site.graph, np.ones(2, np.uint32)
     params: dict[str, Any] = {"stride": unit, "dilation": unit, "pad_amount": np.zeros((2, 2), np.uint32)}
-    result = graph.add("Conv2d", f"{site.name}.conv", inputs, (1, *site.shape), **params)
-    return site.add("Reshape", [result])
+    image = graph.add("Reshape", f"{site.name}.in", [x], (1, *x.shape), x.quantization)
+
+    def convolve(matrix: QuantizedWeight, part: str = "") -> Tensor:
+        inputs = [image, site.constant(weight.name + part, lambda label: constants.filters(label, matrix))]
+        if bias is not None:
+            inputs.append(site.constant(bias.name, lambda label: constants.bias(label, bias.value, *inputs[:2])))
+        return graph.add("Conv2d", f"{site.name}.conv{part}", inputs, (*image.shape[:3], len(matrix.codes)), **params)
+
+    parts = [quantized(weight)] if bias else constants.by_width(quantized(weight))
+    if len(parts) == 1:
+        return site.add("Reshape", [convolve(parts[0])])
+    results = [convolve(matrix, f".{index}") for index, matrix in enumerate(parts)]
+    return site.add("Reshape", [graph.add("Concat", f"{site.name}.all", results, (1, *site.shape), axis=np.uint32(3))])
 
 
 def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
