@@ -1,5 +1,6 @@
 """One layer's keys and values. They live outside the decoder, which only asks to extend them."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -37,3 +38,9 @@ class BufferCache:
         self.keys[:, :, start : self.length] = keys.mT
         self.values[:, :, start : self.length] = values
         return self.keys[:, :, : self.length].mT, self.values[:, :, : self.length]
+
+    def select(self, rows: Sequence[int], length: int) -> "BufferCache":
+        """A new cache with the first `length` tokens of these rows, and room for one more."""
+        chosen = BufferCache(length + 1)
+        chosen.extend(self.keys[list(rows), :, :length].mT, self.values[list(rows), :, :length])
+        return chosen

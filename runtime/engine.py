@@ -1,7 +1,8 @@
 """The calls that every runnable model answers, and the eager model's answers to them."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
@@ -14,8 +15,13 @@ from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.layers import densify
 from runtime.model import fork
+from runtime.taps import encodings
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
+EMULATOR = "on the emulator, which is far slower than a phone"
+
+# Takes each new branch's parent among the last call's branches, and its token. Gives logits [branches, vocabulary].
+Branches = Callable[[Sequence[int], Sequence[int]], Tensor]
 
 
 class Engine(ABC):
@@ -23,18 +29,52 @@ class Engine(ABC):
 
     context: int
     position: int = 0
+    held: tuple[int, ...] = ()  # the tokens in the cache
+    label: str = EMULATOR  # where it runs; a time counts as a real speed only if its engine says otherwise
+    draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
+    longest_draft: int = 15
+    seconds: float = 0.0  # spent inside the model so far
 
     def feed(self, tokens: Sequence[int]) -> Tensor:
         """Float logits [len(tokens), vocabulary] for tokens that follow those fed so far."""
+        return self.advance(self.run, tokens)
+
+    def read(self, tokens: Sequence[int]) -> Tensor:
+        """Feed any number of tokens, for the logits [vocabulary] of the last alone."""
+        for start in range(0, len(tokens), PIECE):
+            logits = self.advance(self.run_last, tokens[start : start + PIECE])
+        return logits
+
+    def advance(self, run: Callable[[Sequence[int]], Tensor], tokens: Sequence[int]) -> Tensor:
         if self.position + len(tokens) > self.context:
             raise Refusal(f"{self.position + len(tokens)} tokens do not fit the context of {self.context}.")
-        logits = self.run(tokens)
+        began = time.perf_counter()
+        logits = run(tokens)
+        self.seconds += time.perf_counter() - began
         self.position += len(tokens)
+        self.held += tuple(tokens)
         return logits
 
     def rewind(self, position: int = 0) -> None:
         """Forget all but the first `position` tokens."""
-        self.position = position
+        self.position, self.held = position, self.held[:position]
+
+    def reuse(self, sequence: Sequence[int]) -> Sequence[int]:
+        """Keep the start that the cache shares with `sequence`. Returns the rest, which has at least its last token."""
+        shared = min(self.position, len(sequence) - 1)
+        self.rewind(next((at for at in range(shared) if self.held[at] != sequence[at]), shared))
+        return sequence[self.position :]
+
+    def branch(self) -> Branches:
+        """Continue what was fed in several ways at once. With one cache, each is read again from where it parts."""
+        sequences = [self.held]
+
+        def step(parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
+            sequences[:] = [(*sequences[parent], token) for parent, token in zip(parents, tokens, strict=True)]
+            logits = {sequence: self.read(self.reuse(sequence)).clone() for sequence in sorted(sequences)}
+            return torch.stack([logits[sequence] for sequence in sequences])
+
+        return step
 
     def logits(self, batch: Tensor) -> Tensor:
         """Logits [B, N, vocabulary] for whole sequences [B, N], each from an empty cache."""
@@ -51,10 +91,13 @@ class Engine(ABC):
             tokens = [next(script) for _ in range(forced)]
             with suppress(StopIteration):
                 while self.position + len(tokens) < length:
-                    tokens = [script.send(int(self.feed(tokens)[-1, :vocabulary].argmax()))]
+                    tokens = [script.send(int(self.read(tokens)[:vocabulary].argmax()))]
 
     @abstractmethod
     def run(self, tokens: Sequence[int]) -> Tensor: ...
+
+    def run_last(self, tokens: Sequence[int]) -> Tensor:
+        return self.run(tokens)[-1]
 
     def close(self) -> None:  # noqa: B027 - only engines with a process of their own have work to do
         pass
@@ -67,20 +110,47 @@ class Engine(ABC):
 
 
 class EagerEngine(Engine):
+    copies = 1  # of the sequence, computed side by side, to time a batch
+
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.context = decoder, decoder.context
         self.caches = [BufferCache(self.context) for _ in decoder.layers]
+        self.label = f"in eager mode on {self.device}"
+        if not encodings(decoder):  # rounded activations magnify the last bits, in which a wider call differs
+            self.draft_cost = 0.1
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.norm.weight.device
+
+    def run(self, tokens: Sequence[int]) -> Tensor:
+        return self.compute(tokens, slice(None))
+
+    def run_last(self, tokens: Sequence[int]) -> Tensor:
+        return self.compute(tokens, slice(-1, None))[0]
 
     @torch.no_grad()
-    def run(self, tokens: Sequence[int]) -> Tensor:
+    def compute(self, tokens: Sequence[int], wanted: slice) -> Tensor:
         for cache in self.caches:
             cache.length = self.position
-        ids = torch.tensor([tokens], device=self.decoder.norm.weight.device)
-        return self.decoder(ids, self.position, self.caches)[0]
+        ids = torch.tensor([tokens] * self.copies, device=self.device)
+        return self.decoder.logits(self.decoder.hidden(ids, self.position, self.caches)[:, wanted])[0]
+
+    def branch(self) -> Branches:
+        caches = [cache.select([0], self.position) for cache in self.caches]
+
+        @torch.no_grad()
+        def step(parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
+            start = caches[0].length
+            for index, cache in enumerate(caches):
+                caches[index] = cache.select(parents, start)
+            return self.decoder(torch.tensor(tokens, device=self.device)[:, None], start, caches)[:, 0]
+
+        return step
 
     @torch.no_grad()
     def logits(self, batch: Tensor) -> Tensor:
-        length, batch = batch.shape[1], batch.to(self.decoder.norm.weight.device)
+        length, batch = batch.shape[1], batch.to(self.device)
         if length <= PIECE:
             return self.decoder(batch).cpu()
         caches = [BufferCache(length) for _ in self.decoder.layers]

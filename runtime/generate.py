@@ -3,43 +3,73 @@
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from runtime import cli, source
+from runtime.errors import Refusal
 
 
 def parser() -> cli.Parser:
     parser = cli.Parser("runtime.generate", __doc__)
-    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
-    parser.add_argument("--prompt", required=True)
-    parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
-    parser.add_argument("--max_new_tokens", type=cli.positive, default=128, metavar="N", help="default: %(default)s")
-    parser.add_argument("--max_seq_len", type=cli.positive, metavar="N", help="context length of a float model")
+    add = parser.add_argument
+    add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
+    add("--prompt", help="without it, --chat takes each line of stdin as a turn")
+    add("--chat", action="store_true", help="put the prompt in the model's chat template")
+    add("--system", metavar="TEXT", help="the chat's system message")
+    add("--max_new_tokens", type=cli.positive, default=128, metavar="N", help="in each answer (default: %(default)s)")
+    add("--max_seq_len", type=cli.positive, metavar="N", help="context length of a float model")
+    add = parser.add_argument_group("choosing tokens").add_argument
+    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy; 1 with --top_k or --top_p")
+    add("--top_k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    add("--top_p", type=float, metavar="P", help="draw from the fewest tokens whose chances add up to P")
+    add("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
+    add("--num_beams", type=cli.positive, default=1, metavar="N", help="beam search, printed when it ends")
+    add("--no_speculate", action="store_true", help="never check several guessed tokens in one call")
     source.add_flags(parser)
     return parser
 
 
+def turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="surrogateescape")):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
 def command(args: argparse.Namespace) -> None:
-    from runtime.engine import EagerEngine
-    from runtime.generation import generate, stream
+    named = source.from_flags(args, args.source)
+    if args.prompt is None and not args.chat:
+        raise Refusal("Give --prompt, or --chat to take turns from stdin.")
+    if args.system is not None and not args.chat:
+        raise Refusal("--system is a message in the chat template. Add --chat.")
+    from runtime.conversation import Conversation
+    from runtime.generation import Decoding
+    from runtime.progress import note
+    from runtime.sampling import Sampling
     from runtime.session import Runnable
 
-    model = Runnable(source.from_flags(args, args.source), args.max_seq_len)
-    tokenizer = model.tokenizer
+    temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
+    decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
+    model = Runnable(named, args.max_seq_len)
+    talk = Conversation(model.tokenizer, model.context, args.chat, args.system)
+    talk.prompt(args.prompt or "")  # so that one which cannot work is refused before the weights are read
     with model.start() as engine:
-        if args.chat:
-            prompt = tokenizer.encode_chat([{"role": "user", "content": args.prompt}])
-        else:
-            prompt = tokenizer.prefix + tokenizer.encode(args.prompt)
-        began = time.perf_counter()
-        for text in stream(tokenizer, prompt, generate(engine, tokenizer, prompt, args.max_new_tokens)):
-            print(text, end="", flush=True)
-        print(flush=True)
-        where = (
-            "in eager mode" if isinstance(engine, EagerEngine) else "on the emulator, which is far slower than a phone"
-        )
-        full = " The context is full." if engine.position == engine.context else ""
-        print(f"{engine.position} tokens read in {time.perf_counter() - began:.1f} s {where}.{full}", file=sys.stderr)
+        for text in turns() if args.prompt is None else [args.prompt]:
+            began = time.perf_counter()
+            for piece in talk.reply(engine, text, args.max_new_tokens, decoding):
+                print(piece, end="", flush=True)
+            print(flush=True)
+            seconds, written = time.perf_counter() - began, len(talk.answer)
+            kept = f" ({talk.reused} more were in the cache)" if talk.reused else ""
+            note(f"{talk.read} tokens read{kept} and {written} written in {seconds:.1f} s {engine.label}.")
+            if talk.is_full:
+                note(f"The context is full at {model.context} tokens, so the text stops here.")
+                return
+            if written == args.max_new_tokens:
+                note("Stopped by --max_new_tokens.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,33 +1,81 @@
 """Generates text from any engine."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from runtime.engine import PIECE, Engine
+import torch
+
+from runtime import beams
+from runtime.engine import Engine
 from runtime.errors import Refusal
+from runtime.lookup import Lookup
+from runtime.sampling import GREEDY, Sampling
 from runtime.tokenizer import Tokenizer
 
 
-def generate(engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], limit: int) -> Iterator[int]:
-    """Greedy tokens after the prompt, until a stop token, `limit` of them, or a full context."""
+@dataclass(frozen=True)
+class Decoding:
+    sampling: Sampling = GREEDY
+    beams: int = 1
+    speculate: bool = True  # where the engine says that it pays
+
+    def __post_init__(self) -> None:
+        if self.beams > 1 and self.sampling.temperature:
+            raise Refusal("Beam search draws nothing. Drop --num_beams, or --temperature, --top_k and --top_p.")
+
+
+DEFAULT = Decoding()
+
+
+def check_prompt(prompt: Sequence[int], context: int, held: int = 0) -> None:
     if not prompt:
         raise Refusal("The prompt is empty.")
-    if engine.position + len(prompt) > engine.context:
-        raise Refusal(f"The prompt has {len(prompt)} tokens, but the context holds {engine.context}. Shorten it.")
-    for start in range(0, len(prompt), PIECE):
-        logits = engine.feed(prompt[start : start + PIECE])
-    for count in range(1, limit + 1):
-        token = int(logits[-1, : len(tokenizer)].argmax())
-        if token in tokenizer.stop_ids:
+    if held + len(prompt) > context:
+        raise Refusal(f"The prompt has {held + len(prompt)} tokens, but the context holds {context}. Shorten it.")
+
+
+def generate(
+    engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], limit: int, decoding: Decoding = DEFAULT
+) -> Iterator[int]:
+    """Tokens after the prompt, until a stop token, `limit` of them, or a full context.
+
+    A draft only saves calls. Each token is still chosen from its own logits, so the text is the same without one.
+    """
+    check_prompt(prompt, engine.context, engine.position)
+    logits, vocabulary, stops = engine.read(prompt)[None], len(tokenizer), tokenizer.stop_ids
+    left = min(limit, engine.context - engine.position + 1)  # the last token need not be read
+    if left < 1:
+        return
+    if decoding.beams > 1:
+        yield from beams.search(engine, logits[0], decoding.beams, left, vocabulary, stops)
+        return
+    # The turns of a chat share a seed, and must not share their random numbers.
+    generator = torch.Generator().manual_seed(hash((decoding.sampling.seed, engine.position)))
+    lookup = Lookup(engine.held) if decoding.speculate and engine.draft_cost < 1 else None
+    draft: list[int] = []
+    while True:
+        chosen = []
+        for row, guess in enumerate([*draft, None]):
+            chosen.append(token := decoding.sampling.choose(logits[row, :vocabulary], generator))
+            if token != guess or token in stops:
+                break
+        if wrong := len(draft) - row:
+            engine.rewind(engine.position - wrong)
+        for token in chosen:
+            if token in stops:
+                return
+            yield token
+            if lookup:
+                lookup.append(token)
+        if not (left := left - len(chosen)):
             return
-        yield token
-        if count == limit or engine.position == engine.context:
-            return
-        logits = engine.feed([token])
+        draft = lookup.draft(min(left - 1, engine.longest_draft), engine.draft_cost) if lookup else []
+        logits = engine.feed([token, *draft])
 
 
 def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
     """Text as it becomes final: a character that spans tokens is held back until it is whole."""
     from tokenizers.decoders import DecodeStream
 
-    decoder = DecodeStream(list(prompt), skip_special_tokens=True)
-    return filter(None, (decoder.step(tokenizer.backend.backend_tokenizer, token) for token in tokens))
+    decoder, backend = DecodeStream(list(prompt), skip_special_tokens=True), tokenizer.backend.backend_tokenizer
+    return filter(None, (decoder.step(backend, token) for token in tokens))

@@ -1,15 +1,66 @@
+import io
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tiny
 from runtime import generate as cli
 from runtime.checkpoint.load import load_model
-from runtime.engine import EagerEngine
-from runtime.generation import generate, stream
-from runtime.sampling import draw
+from runtime.conversation import Conversation
+from runtime.engine import EagerEngine, Engine
+from runtime.generation import Decoding, generate, stream
+from runtime.sampling import Sampling, draw
+
+PLAIN = Decoding(speculate=False)
+
+
+class Minimal(Engine):
+    """Has only `run`, as a .pte's engine does, and keeps the width of each call."""
+
+    def __init__(self, decoder, draft_cost=1.0):
+        self.inner, self.context, self.draft_cost, self.calls = EagerEngine(decoder), decoder.context, draft_cost, []
+
+    def run(self, tokens):
+        self.calls.append(len(tokens))
+        self.inner.rewind(self.position)
+        return self.inner.feed(tokens)
+
+
+class Reciter(Engine):
+    """Goes through a given text, so that a test decides how much repeats."""
+
+    context, draft_cost, cost = 4096, 0.15, 0.0
+
+    def __init__(self, text):
+        self.text = torch.tensor(text)
+
+    def run(self, tokens):
+        self.cost += 1 + self.draft_cost * (len(tokens) - 1) if self.position else 0
+        return torch.eye(tiny.TOKENS)[self.text[self.position + 1 :][: len(tokens)]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(tiny.write_checkpoint(tmp_path_factory.mktemp("plain")))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load_model(folder, 128)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def type_in(monkeypatch, data):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
 def test_greedy_text_is_that_of_transformers(tmp_path):
@@ -58,3 +109,136 @@ def test_a_damaged_program_is_not_run(bundle, command, tmp_path):
     (copy / "emulator.pte").write_bytes((copy / "emulator.pte").read_bytes()[:-9])
     status, _, error = command(cli, copy, "--prompt", "Hello")
     assert status == 2 and "not the file that was exported" in error
+
+
+@given(seed=st.integers(0, 999), width=st.integers(2, 5), limit=st.integers(1, 12), stops=st.integers(2, 40))
+def test_beam_search_is_that_of_transformers(model, reference, seed, width, limit, stops):
+    prompt, tokenizer = tiny.random_tokens(1, 5, seed=seed), replace(model.tokenizer, stop_ids=tuple(range(stops)))
+    options = {"max_new_tokens": limit, "num_beams": width, "eos_token_id": list(range(stops)), "pad_token_id": 0}
+    theirs = [token for token in reference.generate(prompt, **options)[0, 5:].tolist() if token >= stops]
+    for engine in (EagerEngine(model.decoder), Minimal(model.decoder)):
+        assert list(generate(engine, tokenizer, prompt[0].tolist(), limit, Decoding(beams=width))) == theirs
+
+
+@given(
+    seed=st.integers(0, 999),
+    temperature=st.floats(0.2, 3),
+    top_k=st.none() | st.integers(1, 400),
+    top_p=st.none() | st.floats(0.01, 0.99),
+)
+def test_chances_are_those_of_transformers(seed, temperature, top_k, top_p):
+    logits = 3 * torch.randn(1, 300, generator=torch.Generator().manual_seed(seed))
+    theirs = transformers.TemperatureLogitsWarper(temperature)(None, logits)
+    theirs = transformers.TopKLogitsWarper(top_k)(None, theirs) if top_k else theirs
+    theirs = transformers.TopPLogitsWarper(top_p)(None, theirs) if top_p else theirs
+    tokens, weights = Sampling(temperature, top_k, top_p).candidates(logits[0].numpy())
+    ours = torch.zeros(300)
+    ours[slice(None) if tokens is None else tokens] = torch.from_numpy(weights / weights.sum())
+    torch.testing.assert_close(ours, theirs[0].softmax(-1), atol=1e-5, rtol=0)
+
+
+def test_chosen_tokens_are_the_candidates():
+    sampling, generator = Sampling(1.0, top_k=3, top_p=0.8), torch.Generator().manual_seed(0)
+    logits = torch.tensor([0.05, 0.3, 0.05, 0.1, 0.5]).log()
+    chosen = torch.tensor([sampling.choose(logits, generator) for _ in range(2000)])
+    assert (torch.bincount(chosen) / 2000).tolist() == pytest.approx([0, 3 / 8, 0, 0, 5 / 8], abs=0.03)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.15, seed=1), Sampling(0.3, top_k=2, seed=2)])
+def test_speculation_changes_neither_the_text_nor_the_cache(model, sampling):
+    tokenizer, saved, wasted = replace(model.tokenizer, stop_ids=(1,)), 0, 0
+    for seed in range(4):
+        prompt = tiny.random_tokens(3, seed=seed).tolist() * 9
+        slow, fast = Minimal(model.decoder, 0.1), Minimal(model.decoder, 0.1)
+        expected = list(generate(slow, tokenizer, prompt, 200, Decoding(sampling, speculate=False)))
+        assert list(generate(fast, tokenizer, prompt, 200, Decoding(sampling))) == expected
+        assert fast.held == slow.held and set(slow.calls[1:]) <= {1}
+        saved, wasted = saved + len(slow.calls) - len(fast.calls), wasted + sum(fast.calls) - sum(slow.calls)
+    assert saved > 0 and wasted > 0
+
+
+@given(text=st.lists(st.sampled_from([5] * 30 + [6] * 8 + [1]), min_size=40, max_size=90), limit=st.integers(1, 90))
+def test_drafts_respect_stop_tokens_and_the_limit(model, text, limit):
+    engine = Reciter(text * 2 + [1] * 20)
+    expected = (text[20:] + text + [1])[: (text[20:] + text + [1]).index(1)][:limit]
+    assert list(generate(engine, model.tokenizer, text[:20], limit)) == expected
+    assert engine.position == 20 + len(expected) - (len(expected) == limit)
+
+
+def test_speculation_gains_on_an_edited_copy_and_costs_little_on_text_that_never_follows_through(model):
+    def speedup(prompt, answer):
+        engine = Reciter(prompt + answer + [1] * 20)
+        assert list(generate(engine, model.tokenizer, prompt, 999)) == answer
+        return len(answer) / engine.cost
+
+    text = tiny.random_tokens(200).tolist()
+    assert speedup(text, [9 if at % 50 == 49 else token for at, token in enumerate(text)]) > 2.5
+    noise = (tiny.random_tokens(600) % 8 + 10).tolist()  # short phrases recur all the time, and predict nothing
+    assert speedup(noise[:200], noise[200:]) > 0.98
+
+
+def test_an_engine_on_which_drafts_do_not_pay_gets_none(model):
+    engine = Minimal(model.decoder)
+    assert len(list(generate(engine, model.tokenizer, [7, 8, 9] * 9, 60))) > 20
+    assert set(engine.calls[1:]) == {1}
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_every_stop_token_ends_the_text(model, stop):
+    assert list(generate(Reciter([0, 7, 8, stop, 9, 9]), model.tokenizer, [0], 5, PLAIN)) == [7, 8]
+
+
+@pytest.mark.parametrize("decoding", [Decoding(Sampling(5.0)), Decoding(beams=3)])
+def test_no_way_of_choosing_gives_a_padding_row(checkpoint, decoding):
+    model = load_model(checkpoint, 64)
+    model.decoder.lm_head.weight[tiny.TOKENS :] *= 10
+    endless = replace(model.tokenizer, stop_ids=())
+    assert max(generate(EagerEngine(model.decoder), endless, [0, 9], 20, decoding)) < tiny.TOKENS
+
+
+@pytest.mark.parametrize("decoding", [PLAIN, Decoding(beams=2)])
+def test_a_chat_reads_only_what_is_new_and_says_what_a_fresh_cache_says(model, decoding):
+    talk, engine = Conversation(model.tokenizer, 128, chat=True, system="Hm"), Minimal(model.decoder)
+    earlier = 0
+    for text in ("Hi", "And?", "So"):
+        prompt, engine.calls = talk.prompt(text), []
+        "".join(talk.reply(engine, text, 4, decoding))
+        assert talk.answer == list(generate(EagerEngine(model.decoder), model.tokenizer, prompt, 4, decoding))
+        assert engine.calls[0] <= len(prompt) - earlier
+        earlier = len(prompt)
+    assert [message["role"] for message in talk.messages] == ["system", *["user", "assistant"] * 3]
+
+
+def test_a_chat_from_stdin_goes_on_until_the_context_is_full(folder, command, monkeypatch):
+    type_in(monkeypatch, b"Hi\n\nMore\n" + b"x" * 80)
+    status, _, log = command(cli, folder, "--chat", "--max_new_tokens", 3, "--max_seq_len", 100)
+    assert status == 2 and "The context is full" in log
+    assert log.count(" written in ") == 2 and log.count("were in the cache") == 1
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_full_context_stops_the_text_and_says_so(folder, command, beams):
+    status, _, log = command(cli, folder, "--prompt", "Once", "--max_seq_len", 8, "--num_beams", beams)
+    assert status == 0 and "5 tokens read and 4 written" in log and "The context is full" in log
+
+
+def test_the_seed_decides_the_text(folder, command):
+    texts = [command(cli, folder, "--prompt", "a", "--top-p", 0.9, "--seed", seed)[1] for seed in (1, 1, -2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "--prompt"),
+        (["--prompt", "a", "--temperature", "nan"], "--temperature"),
+        (["--prompt", "a", "--top_k", 0], "--top_k"),
+        (["--prompt", "a", "--top_p", 1.5], "--top_p"),
+        (["--prompt", "a", "--top_k", 5, "--num_beams", 2], "--num_beams"),
+        (["--prompt", "a", "--system", "b"], "--chat"),
+        (["--prompt", "\udcff"], "UTF-8"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_before_loading(folder, command, flags, cause):
+    status, out, error = command(cli, folder, *flags)
+    assert (status, out) == (2, "") and cause in error and len(error.splitlines()) == 1
