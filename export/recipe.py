@@ -44,7 +44,9 @@ class Recipe:
     effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
     group_size: int | None = option(None, WEIGHTS, "a scale for every N inputs (default: per-channel)", "-G", least=2)
     asymmetric: bool = option(False, WEIGHTS, "give weights zero points; the HTP takes none")
-    head_bits: int | None = option(None, WEIGHTS, "of the output layer (default: 8; in 16a4w, 4 for rare tokens)", choices=(4, 8))
+    head_bits: int | None = option(
+        None, WEIGHTS, "of the output layer (default: 8; in 16a4w, 4 for rare tokens)", choices=(4, 8)
+    )
     embedding_bits: int = option(8, WEIGHTS, "of the embedding", choices=(4, 8))
     kv_bits: int | None = option(None, WEIGHTS, "of the cache (default: 8, or 16 if 8 costs too much)", choices=(8, 16))
     seed: int = option(0, WEIGHTS, "the same seed gives the same weights", least=0)

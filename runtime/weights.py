@@ -1,6 +1,7 @@
 """The one quantized weight. Every solver returns it; checkpoints and backends read nothing else."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ class Grid:
     group_size: int | None = None  # None: one scale for each output channel
     lpbq: bool = False  # group scales are whole multiples of one step for each channel
     symmetric: bool = True  # no zero points
+    bfloat: bool = field(default=False, compare=False)  # group scales are bfloat16 values
 
     @property
     def low(self) -> int:
@@ -40,14 +42,14 @@ class Grid:
         """The nearest scales [out, groups] that this grid can store."""
         scales = scales.clamp_min(SMALLEST_SCALE)
         if not self.lpbq:
-            return scales
+            return scales.bfloat16().float() if self.bfloat else scales
         steps, multiples = lpbq_parts(scales)
         return steps * multiples
 
     def size(self, rows: int, columns: int) -> float:
         """Bytes of codes, scales and zero points."""
         groups = columns // self.group_size if self.group_size else 1
-        scales = 4 + groups if self.lpbq else 4 * groups  # the HTP keeps a byte for each block
+        scales = 4 + groups if self.lpbq else (2 if self.bfloat else 4) * groups  # the HTP keeps a byte for each block
         return rows * (columns * self.bits / 8 + scales + (0 if self.symmetric else groups * self.bits / 8))
 
 
@@ -90,10 +92,18 @@ class QuantizedWeight:
         grouped = scales.shape[1] > 1
         # No format has a word for LPBQ, but the scales show it.
         lpbq = grouped and zeros is None and torch.equal(torch.mul(*lpbq_parts(scales)), scales)
-        grid = Grid(bits, size if grouped else None, lpbq, zeros is None)
+        bfloat = grouped and torch.equal(scales.bfloat16().float(), scales)
+        grid = Grid(bits, size if grouped else None, lpbq, zeros is None, bfloat=bfloat)
         if codes.is_floating_point():
             codes = cls.nearest(codes.float(), grid, scales, zeros).codes
         return cls(grid, codes.contiguous(), scales, zeros, order)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """The rows of each part in turn, on the first one's grid."""
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        return cls(parts[0].grid, codes, scales, torch.cat(zeros) if zeros else None, parts[0].order)
 
     def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
         steps = self.grid.grouped(self.codes[rows]).float()

@@ -42,11 +42,7 @@ def split(value: Tensor | QuantizedWeight, sizes: list[int]) -> list[Tensor] | l
 
 def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     weights = [part for part in parts if isinstance(part, QuantizedWeight)]
-    if not weights:
-        return torch.cat([part for part in parts if isinstance(part, Tensor)])
-    zeros = [weight.zeros for weight in weights if weight.zeros is not None]
-    codes, scales = torch.cat([weight.codes for weight in weights]), torch.cat([weight.scales for weight in weights])
-    return replace(weights[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+    return QuantizedWeight.stacked(weights) if weights else torch.cat([p for p in parts if isinstance(p, Tensor)])
 
 
 def from_stored(config: ModelConfig, stored: State) -> State:
