@@ -49,8 +49,8 @@ class Method:
         return self.describe(dtype, shape, 0, place, dynamic)
 
     def constant(self, data: np.ndarray) -> int:
-        self.file.buffers.append(schema.Buffer(data.tobytes()))
-        return self.describe(data.dtype.name, data.shape, len(self.file.buffers) - 1, None, False)
+        index = self.file.buffers.setdefault(data.tobytes(), len(self.file.buffers))
+        return self.describe(data.dtype.name, data.shape, index, None, False)
 
     def describe(self, dtype: str, shape: Sequence[int], buffer: int, place: Any, dynamic: bool) -> int:
         kind, order = schema.ScalarType[TYPES[dtype]], list(range(len(shape)))
@@ -64,12 +64,12 @@ class Method:
         self.delegates.append(schema.BackendDelegate(backend, data, [CompileSpec(*spec) for spec in specs.items()]))
         self.steps.append(schema.DelegateCall(len(self.delegates) - 1, arguments))
 
-    def kernel(self, name: str, arguments: list[int]) -> int:
+    def kernel(self, name: str, arguments: list[int], out_variant: bool = True) -> int:
         """Call "namespace::op.overload". The last argument receives the result, and is returned."""
         op, _, overload = name.partition(".")
         if (operator := schema.Operator(op, overload)) not in self.operators:
             self.operators.append(operator)
-        returned = [arguments[-1]] if overload else []
+        returned = [arguments[-1]] if out_variant else []
         self.steps.append(schema.KernelCall(self.operators.index(operator), arguments + returned))
         return arguments[-1]
 
@@ -84,7 +84,7 @@ class File:
     def __init__(self) -> None:
         self.plans: list[Any] = []
         self.blobs: dict[bytes, int] = {}
-        self.buffers = [schema.Buffer(b"")]  # constant 0 means "none"
+        self.buffers = {b"": 0}  # constant 0 means "none"
 
     def write(self, path: Path, constants: Mapping[str, Constant], alignment: int = 128) -> None:
         """Each constant becomes a method that returns it."""
@@ -92,7 +92,8 @@ class File:
             method = Method(name, self)
             method.finish([], [method.scalar(item) for item in (value if isinstance(value, list) else [value])])
         data, none = [schema.BackendDelegateInlineData(blob) for blob in self.blobs], schema.SubsegmentOffsets(0, [])
-        program = schema.Program(EXECUTORCH_SCHEMA_VERSION, self.plans, self.buffers, data, [], none)
+        buffers = [schema.Buffer(buffer) for buffer in self.buffers]
+        program = schema.Program(EXECUTORCH_SCHEMA_VERSION, self.plans, buffers, data, [], none)
         pte = serialize_pte_binary(PTEFile(program), extract_delegate_segments=True, segment_alignment=alignment)
         with path.open("wb") as file:
             pte.write_to_file(file)

@@ -18,6 +18,10 @@ class Target(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def dynamic(self) -> bool:
+        """Whether it rounds activations token by token. If not, each needs a static range."""
+
     def weight_grid(self, bits: int, group_size: int | None) -> Grid:
         """The grid that a linear layer really runs on."""
 
@@ -27,7 +31,7 @@ class Target(Protocol):
         """Refuse, before any work, a model that could not be lowered on these grids."""
 
     def chunk(self, context: int) -> int:
-        """The most tokens that one call of the program takes."""
+        """How many tokens to read in one call."""
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
         """Write the phone's file and, if asked, what this machine needs to run it. Returns the manifest's `target`."""

@@ -9,7 +9,7 @@ from eval.metrics import score
 from export.calibration import FIRST_TOKENS, Calibration
 from export.ranges import find_spikes, observe
 from export.recipe import Recipe
-from runtime.activations import clear, hide_padding, set_encodings, set_spikes
+from runtime.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes
 from runtime.engine import EagerEngine
 from runtime.model import Model, fork
 
@@ -18,10 +18,19 @@ CACHE_SAMPLES = 2
 SPIKE_SAMPLES, SPIKE_TOKENS = 8, 64
 
 
-def quantize_activations(model: Model, calibration: Calibration, recipe: Recipe) -> None:
+def quantize_activations(model: Model, calibration: Calibration | None, recipe: Recipe) -> None:
+    """Round as the recipe's target does. Only static ranges take a calibration."""
+    clear(model.decoder)
+    if target := recipe.target:
+        hide_padding(model.decoder, len(model.tokenizer))
+        set_dynamic(model.decoder, target.dynamic)
+        if not target.dynamic:
+            assert calibration
+            fix_ranges(model, calibration, recipe)
+
+
+def fix_ranges(model: Model, calibration: Calibration, recipe: Recipe) -> None:
     decoder, tokenizer = model.decoder, model.tokenizer
-    clear(decoder)
-    hide_padding(decoder, len(tokenizer))
     # The first token is an attention sink, with by far the largest values, and any token may come first.
     rng = random.Random(recipe.seed)
     starts = [[*tokenizer.prefix, rng.randrange(len(tokenizer))] for _ in range(FIRST_TOKENS)]

@@ -24,9 +24,8 @@ class Check:
     def require(self, recipe: Recipe) -> None:
         for where, result in {"the check text": self.text, "its own answers": self.chat and self.chat.score}.items():
             if result and result.kl is not None and not result.kl <= recipe.max_kl:
-                remedies = (
-                    "--effort max, -G 32, --target-kl or -qmode 16a8w" if recipe.scheme.bits < 8 else "--kv-bits 16"
-                )
+                wider = f"-qmode {recipe.mode[0].replace('4', '8')}"
+                remedies = f"--effort max, -G 32, --target-kl or {wider}" if recipe.scheme.bits < 8 else "--kv-bits 16"
                 raise CheckFailed(
                     f"KL from the float model is {result.kl:.3f} on {where}, past --max-kl {recipe.max_kl}, "
                     f"so the model was not lowered. Try {remedies}, or raise --max-kl."

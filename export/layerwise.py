@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from backends.qnn.constants import bands
+from backends.bands import bands
 from export.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
 from export.modes import EFFORTS
-from export.plan import EMBEDDING, HEAD, Plan, narrows_head
+from export.plan import EMBEDDING, HEAD, Plan, rare_share
 from export.precision import fast_layers
 from export.recipe import Recipe
 from export.rounding import compensate
@@ -30,8 +30,7 @@ BATCH_TOKENS = 1024
 STREAM_SHARE = 0.5
 RIDGE, ROW_DAMPING, AT_TOKENS = 0.3, 0.2, 16384  # both shrink with the square root of the tokens
 BANDS = 24
-# This share of the head, in the bands that the model is least likely to pick from, costs about 0.001 of KL at 4 bits.
-RARE, CHANCE_TOKENS = 3 / 8, 512
+CHANCE_TOKENS = 512
 
 
 @dataclass
@@ -115,10 +114,10 @@ class Pass:
         """A reader too, but so tall that it is solved in bands of rows. The rarest tokens' bands may get 4 bits."""
         (columns, fit), spans = self.statistics(inputs, expected - inputs), bands(layer.shape[0])
         grids = [self.plan[HEAD]] * len(spans)
-        if narrows_head(self.solution.decoder, self.recipe):
+        if share := rare_share(self.solution.decoder, self.recipe):
             rows = expected.flatten(0, 1)
             chances = layer(rows[:: -(-len(rows) // CHANCE_TOKENS)]).softmax(-1).mean(0)
-            for index in torch.stack([chances[span].sum() for span in spans]).argsort()[: int(RARE * len(spans))]:
+            for index in torch.stack([chances[span].sum() for span in spans]).argsort()[: int(share * len(spans))]:
                 grids[index] = Grid(4)
         matrices = (refitted(layer.weight[span], fit) for span in spans)
         parts = [self.solve(HEAD, matrix, grid, columns)[0] for matrix, grid in zip(matrices, grids, strict=True)]

@@ -33,7 +33,7 @@ def error(layer: Weighted, grid: Grid) -> float:
 
 
 def ladder(grid: Grid, inputs: int, recipe: Recipe) -> list[Grid]:
-    blocks = not grid.group_size and inputs % BLOCK == 0 and (recipe.soc.has_blocks or not recipe.scheme.backend)
+    blocks = not grid.group_size and inputs % BLOCK == 0 and (recipe.soc.has_blocks or recipe.scheme.backend != "qnn")
     return [grid, *([target_grid(recipe, 4, BLOCK)] if blocks else []), target_grid(recipe, 8, None)]
 
 

@@ -9,11 +9,15 @@ from runtime.errors import Refusal
 class Scheme:
     bits: int  # of the decoder's weights
     backend: str | None  # None: weights only, saved as a checkpoint and not lowered
+    group_size: int | None = None  # the default
+    rare_share: float = 0.0  # of the 8-bit head's rows: those of the rarest tokens, which get 4 bits
 
 
 SCHEMES = {
-    "16a4w": Scheme(4, "qnn"),
+    "16a4w": Scheme(4, "qnn", rare_share=3 / 8),
     "16a8w": Scheme(8, "qnn"),
+    "8da4w": Scheme(4, "xnnpack", group_size=32, rare_share=7 / 8),
+    "8da8w": Scheme(8, "xnnpack"),
     "int4": Scheme(4, None),
     "int8": Scheme(8, None),
 }

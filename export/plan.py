@@ -35,10 +35,12 @@ def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
 
 
 def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
-    layers = weighted(decoder)
-    plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, recipe.group_size))
-    plan[EMBEDDING] = Grid(recipe.embedding_bits)
-    plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, recipe.group_size if recipe.head_bits == 4 else None)
+    layers, group = weighted(decoder), recipe.group_size or None
+    if recipe.group_size is None and (usual := recipe.scheme.group_size):
+        group = None if any(layer.shape[1] % usual for layer in layers.values()) else usual
+    plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, group))
+    plan[EMBEDDING] = Grid(recipe.embedding_bits, recipe.embedding_group)
+    plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, group if recipe.head_bits == 4 else None)
     plan |= pinned(decoder, recipe)
     for name, grid in plan.items():
         if (inputs := layers[name].shape[1]) % (grid.group_size or 1):
@@ -48,10 +50,10 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     return plan
 
 
-def narrows_head(decoder: Decoder, recipe: Recipe) -> bool:
-    """Whether the head's rarest rows may take 4 bits. Only the HTP reads fewer bytes for it."""
-    free = not (recipe.head_bits or recipe.target_kl or HEAD in pinned(decoder, recipe))
-    return free and recipe.mode[0] == "16a4w" and recipe.effort != "none"
+def rare_share(decoder: Decoder, recipe: Recipe) -> float:
+    """How much of the head may drop to 4 bits. None of it does once the user has chosen its width, or a KL."""
+    chosen = recipe.head_bits or recipe.target_kl or HEAD in pinned(decoder, recipe)
+    return 0.0 if chosen or recipe.effort == "none" else recipe.scheme.rare_share
 
 
 def weight_bytes(decoder: Decoder, plan: Plan) -> float:

@@ -90,10 +90,10 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
             decoder = solve_alone(exact, plan, recipe.solver)
             ladder.add(f"{'transforms, then ' if effort.refined else ''}{recipe.solver}", decoder)
     quantized = replace(model, decoder=decoder)
-    if recipe.scheme.backend:
+    if target := recipe.target:
         with stage("Activation ranges"):
             quantize_activations(quantized, calibration, recipe)
-            ladder.add("static activations and cache", decoder)
+            ladder.add("dynamic activations" if target.dynamic else "static activations and cache", decoder)
     history = {
         "recipe": asdict(recipe),
         "transforms": transforms,
@@ -153,8 +153,7 @@ class Fitting:
     def finished(self) -> Model:
         """The latest solution as it would ship, activations included."""
         candidate = replace(self.model, decoder=fork(self.solution.decoder))
-        if self.recipe.scheme.backend:
-            quantize_activations(candidate, self.calibration, self.recipe)
+        quantize_activations(candidate, self.calibration, self.recipe)
         return candidate
 
     def sizer(self) -> Callable[[Plan], float]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # the backends import torch, which --help must not wait for
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
+CACHES = ("concat", "inplace")
 PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
 
 
@@ -35,19 +36,22 @@ class Recipe:
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
     )
     prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
-    kv_cache: str = option(
-        "concat", MODEL, "QNN: concat for Qualcomm's runner, inplace for TextLLMRunner", choices=("concat", "inplace")
+    kv_cache: str | None = option(
+        None, MODEL, "QNN: concat (default) for Qualcomm's runner, inplace for TextLLMRunner", choices=CACHES
     )
     shards: int | None = option(None, MODEL, "HTP contexts (default: the fewest that hold the model)", least=1)
 
     quantization_mode: str | None = option(None, WEIGHTS, "SCHEME-SOLVER (default: 16a4w-hqq)", "-qmode")
     effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
-    group_size: int | None = option(None, WEIGHTS, "a scale for every N inputs (default: per-channel)", "-G", least=2)
-    asymmetric: bool = option(False, WEIGHTS, "give weights zero points; the HTP takes none")
+    group_size: int | None = option(
+        None, WEIGHTS, "a scale for every N inputs; 0 is per-channel (default: 32 in 8da4w, else 0)", "-G", least=0
+    )
+    asymmetric: bool = option(False, WEIGHTS, "give weights zero points; for int4 and int8 only")
     head_bits: int | None = option(
-        None, WEIGHTS, "of the output layer (default: 8; in 16a4w, 4 for rare tokens)", choices=(4, 8)
+        None, WEIGHTS, "of the output layer (default: 8, but 4 for rare tokens in 16a4w and 8da4w)", choices=(4, 8)
     )
     embedding_bits: int = option(8, WEIGHTS, "of the embedding", choices=(4, 8))
+    embedding_group: int | None = option(None, WEIGHTS, "a scale for every N of its columns; not in QNN", least=2)
     kv_bits: int | None = option(None, WEIGHTS, "of the cache (default: 8, or 16 if 8 costs too much)", choices=(8, 16))
     seed: int = option(0, WEIGHTS, "the same seed gives the same weights", least=0)
 
@@ -102,10 +106,14 @@ class Recipe:
             if not PIN.fullmatch(pin):
                 raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")
         if self.asymmetric and self.scheme.backend:
-            raise Refusal("The HTP rejects weights with zero points. Drop --asymmetric, or use -qmode int4.")
+            raise Refusal("The phone's kernels take no zero points on weights. Drop --asymmetric, or use -qmode int4.")
         find_soc(self.soc_model)
-        if self.kv_cache == "inplace" and self.prefill_len:
-            raise Refusal("TextLLMRunner feeds a QNN graph token by token. Drop the prefill length, or use concat.")
+        if self.scheme.backend == "xnnpack" and (self.kv_bits or self.shards or self.kv_cache == "concat"):
+            raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
+        if self.scheme.backend == "qnn" and self.embedding_group:
+            raise Refusal("The HTP looks up embedding rows with one scale each. Drop the group, as in -E 8,0.")
+        if self.prefill_len and not self.has_prefill_graph:
+            raise Refusal("Only QNN's concat cache has a prefill of fixed length. Drop --prefill_len.")
         if self.kv_bits == 16 and not self.soc.has_wide_matmul:
             raise Refusal(f"{self.soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
 
@@ -126,16 +134,21 @@ class Recipe:
         return find_soc(self.soc_model)
 
     @property
+    def has_prefill_graph(self) -> bool:
+        return self.scheme.backend != "xnnpack" and self.kv_cache != "inplace"
+
+    @property
     def lowers(self) -> bool:
         return self.scheme.backend is not None and not self.eval_only
 
     @property
     def target(self) -> "Target | None":
         from backends.qnn.target import QnnTarget
+        from backends.xnnpack.target import XnnpackTarget
 
-        if self.scheme.backend is None:
-            return None
-        return QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
+        qnn = QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
+        targets: dict[str | None, Target] = {"qnn": qnn, "xnnpack": XnnpackTarget()}
+        return targets.get(self.scheme.backend)
 
 
 WEIGHT_OPTIONS = (
@@ -144,6 +157,7 @@ WEIGHT_OPTIONS = (
     "asymmetric",
     "head_bits",
     "embedding_bits",
+    "embedding_group",
     "target_kl",
     "target_size",
     "pin",

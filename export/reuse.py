@@ -65,14 +65,16 @@ def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list
         solved = quantize(model, recipe, documents, probe)
         return replace(solved, history=solved.history | {"solved_again": reason})
     check_nothing_is_ignored(model, recipe)
-    if not recipe.scheme.backend:
+    if not (target := recipe.target):
         activations.clear(model.decoder)
         return model
     for layer in weighted(model.decoder).values():  # other tools leave the head and the embedding in float
         if layer.quantized is None:
             layer.quantize(rtn.solve(layer.weight, Grid(8)))
     usable = (recipe.kv_bits,) if recipe.kv_bits else (8, 16) if recipe.soc.has_wide_matmul else (8,)
-    if cache_bits(model) not in usable or documents:
+    if target.dynamic:
+        quantize_activations(model, None, recipe)
+    elif cache_bits(model) not in usable or documents:
         with stage("Activation ranges"):
             quantize_activations(model, gather(model, recipe, documents, 0), recipe)
     return model

@@ -35,10 +35,11 @@ def quality(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for index, (name, kl) in enumerate(manifest["solved"].get("stages", {}).items()):
         yield "KL by stage" if index == 0 else "", f"{kl:.4f}  {name}"
     if verification := manifest.get("verification"):
+        where = "on the emulator" if verification["ran"] == bundle.EMULATOR_PTE else "on this CPU"
         worst = max(verification["kl"].values())
         yield (
             "Verified",
-            f"{verification['ran']} on the emulator: KL {worst:.5f} from eager (limit {verification['tolerance']})",
+            f"{verification['ran']} {where}: KL {worst:.5f} from eager (limit {verification['tolerance']})",
         )
     elif "target" in manifest:
         yield "Verified", "no (--no-verify)"
@@ -53,18 +54,23 @@ def size(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield bundle.PHONE_PTE, f"{program['bytes'] / 1e6:.1f} MB"
 
 
-def phone(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Longest prompt", f"{target['longest_prompt']} tokens"
+def htp(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "floor" in (decode := next(iter(target["traffic"].values()))):
         read, floor = decode["read_total"] / 1e6, decode["floor"] / 1e6
         yield "Read per token", f"{read:.1f} MB (compiler estimate; the weights and the cache are {floor:.1f})"
     if len(shards := target.get("shards", ())) > 1:
         yield "Shards", f"{len(shards)} HTP contexts, of {', '.join(map(str, shards))} layers"
     yield "SoC", f"{target['soc']} (HTP v{target['htp']}); not run on a phone"
-    yield (
-        "The app must ship",
-        f"QNN runtime {target['qnn_version']} or newer, and ExecuTorch {target['executorch_version']}",
+
+
+def phone(target: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Longest prompt", f"{target['longest_prompt']} tokens"
+    if target["backend"] == "qnn":
+        yield from htp(target)
+    needed = (
+        f"QNN runtime {target['qnn_version']} or newer" if "qnn_version" in target else "XNNPACK and the LLM kernels"
     )
+    yield "The app must ship", f"{needed}, and ExecuTorch {target['executorch_version']}"
     yield "Tokenizer", target["tokenizer_file"]
     if target.get("kv_cache") == "inplace":
         yield "Stock runner", "TextLLMRunner (Android's LlmModule)"

@@ -1,11 +1,11 @@
-"""Turns static activation quantization on and off in a decoder."""
+"""Turns activation quantization on and off in a decoder."""
 
 from collections.abc import Mapping, Sequence
 
 from torch import nn
 
 from runtime.decoder import Decoder, Spikes
-from runtime.layers import HidePadding
+from runtime.layers import HidePadding, Linear
 from runtime.taps import Encoding, taps
 
 
@@ -25,10 +25,21 @@ def spikes(decoder: Decoder) -> list[list[int]]:
     return [block.mlp.spikes.channels.tolist() if block.mlp.spikes else [] for block in decoder.blocks]
 
 
+def set_dynamic(decoder: Decoder, dynamic: bool) -> None:
+    for layer in decoder.modules():
+        if isinstance(layer, Linear):
+            layer.dynamic = dynamic
+
+
+def are_rounded(decoder: Decoder) -> bool:
+    return decoder.lm_head.dynamic or decoder.lm_head.out.encoding is not None
+
+
 def clear(decoder: Decoder) -> None:
     """Go back to float activations."""
     set_spikes(decoder, [()] * decoder.config.n_layers)
     set_encodings(decoder, {})
+    set_dynamic(decoder, False)
     decoder.padding = nn.Identity()
 
 

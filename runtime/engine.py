@@ -9,13 +9,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from runtime.activations import are_rounded
 from runtime.batch import Script, write_batch
 from runtime.cache import BufferCache
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.layers import densify
 from runtime.model import fork
-from runtime.taps import encodings
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
 EMULATOR = "on the emulator, which is far slower than a phone"
@@ -116,7 +116,7 @@ class EagerEngine(Engine):
         self.decoder, self.context = decoder, decoder.context
         self.caches = [BufferCache(self.context) for _ in decoder.layers]
         self.label = f"in eager mode on {self.device}"
-        if not encodings(decoder):  # rounded activations magnify the last bits, in which a wider call differs
+        if not are_rounded(decoder):  # rounded activations magnify the last bits, in which a wider call differs
             self.draft_cost = 0.1
 
     @property

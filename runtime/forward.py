@@ -1,24 +1,14 @@
-"""Drives a `.pte` as ExecuTorch's `TextLLMRunner` does.
+"""The contract of ExecuTorch's `TextLLMRunner`.
 
 Its one method takes tokens int64 [1, N] and the first one's position int64 [1]. The cache is inside the program.
 """
 
 from typing import Any
 
-import torch
-
 FORWARD = "forward"
+# XNNPACK files also have this, for scoring and speculation. A third input says how many first tokens need no logits.
+FORWARD_FROM = "forward_from"
 
 
 def constant(program: Any, name: str) -> Any:
     return program.load_method(name).execute([])[0]
-
-
-class ForwardProgram:
-    def __init__(self, program: Any) -> None:
-        self.program, self.method = program, program.load_method(FORWARD)
-        self.chunk: int = self.method.metadata.input_tensor_meta(0).sizes()[1]
-        self.context: int = constant(program, "get_max_context_len")
-
-    def call(self, tokens: list[int], start: int) -> list[torch.Tensor]:
-        return self.method.execute([torch.tensor([tokens]), torch.tensor([start])])

@@ -31,13 +31,22 @@ class Weighted(nn.Module):
         self.weight, self.quantized = frozen(matrix), None
 
 
+def per_token(x: Tensor) -> Tensor:
+    """Rounds each row as XNNPACK does: 256 levels that span the row and zero."""
+    low, high = x.amin(-1, keepdim=True).clamp_max(0), x.amax(-1, keepdim=True).clamp_min(0)
+    steps = 255 / (high - low).clamp_min(1e-30)
+    first = (low * steps).round()
+    return (x * steps).round_().clamp_(first, first + 255).div_(steps)
+
+
 class Linear(Weighted):
     def __init__(self, inputs: int, outputs: int, bias: bool, role: Role = Role.ACTIVATION) -> None:
         super().__init__(outputs, inputs, role)
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.dynamic = False  # each token's inputs are rounded to 8 bits, over their own range
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(linear(x, self.matrix(), self.bias))
+        return self.out(linear(per_token(x) if self.dynamic else x, self.matrix(), self.bias))
 
 
 class Embedding(Weighted):

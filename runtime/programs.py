@@ -5,7 +5,8 @@ from typing import Any
 
 from runtime.engine import Engine
 from runtime.qnn.engine import QnnEngine
+from runtime.xnnpack import XnnpackEngine
 
 
 def open_program(path: Path, manifest: dict[str, Any]) -> Engine:
-    return QnnEngine(path)
+    return XnnpackEngine(path) if manifest["target"]["backend"] == "xnnpack" else QnnEngine(path)

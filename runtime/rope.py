@@ -58,12 +58,17 @@ class Rope:
         low, high = self.scaling["low_freq_factor"], self.scaling["high_freq_factor"]
         return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
 
+    def turns(self, context: int) -> tuple[Tensor, Tensor]:
+        """For each channel, its signed radians per position, and the gain on their cosine and sine."""
+        rates = self.frequencies(context)
+        rates = torch.cat([-rates, rates, rates.new_zeros(self.head_dim - self.dims)])
+        return rates, torch.where(rates == 0, 1.0, self.scaling.get("attention_factor", 1.0))
+
     def tables(self, context: int) -> tuple[Tensor, Tensor]:
         """Cosines and signed sines, [context, D], such that RoPE is `x * cos + swap_halves(x) * sin`."""
-        angles = torch.arange(context, device="cpu")[:, None] * self.frequencies(context)
-        cos, sin = (part * self.scaling.get("attention_factor", 1.0) for part in (angles.cos(), angles.sin()))
-        still = cos.new_ones(context, self.head_dim - self.dims)
-        return torch.cat([cos, cos, still], -1), torch.cat([-sin, sin, 0 * still], -1)
+        rates, gains = self.turns(context)
+        angles = torch.arange(context, device="cpu")[:, None] * rates
+        return angles.cos() * gains, angles.sin() * gains
 
     def swap_halves(self, x: Tensor) -> Tensor:
         """Each channel's partner. A channel that does not turn is its own."""

@@ -1,15 +1,11 @@
 """Lays out weights and tables as QNN constants."""
 
-from itertools import groupby
-
 import numpy as np
 import torch
 
-from backends.qnn.graph import Quantization, Tensor
+from backends.graph import Quantization, Tensor
 from runtime.taps import Encoding
 from runtime.weights import Grid, QuantizedWeight, lpbq_parts
-
-BANDS = 16
 
 
 def per_tensor(encoding: Encoding) -> Quantization:
@@ -31,24 +27,6 @@ def filters(name: str, weight: QuantizedWeight) -> Tensor:
         codes = codes & 0x0F  # QNN reads the low half of each byte, and packs them itself
     quantization = Quantization(weight.grid.bits, True, scales.flatten().numpy(), axis=3, multiples=multiples)
     return Tensor(name, tuple(codes.shape), quantization, codes.numpy())
-
-
-def bands(rows: int) -> list[slice]:
-    """A matrix's rows, as the parts that may differ in width. The matrix unit takes 32 rows at a time."""
-    size = -(-rows // (32 * BANDS)) * 32
-    return [slice(start, start + size) for start in range(0, rows, size)]
-
-
-def by_width(weight: QuantizedWeight) -> list[QuantizedWeight]:
-    """The same rows and values, with each run of bands whose codes fit 4 bits stored that way."""
-
-    def width(band: slice) -> Grid:
-        low, high = weight.codes[band].aminmax()
-        return Grid(4) if weight.grid == Grid(8) and low >= Grid(4).low and high <= Grid(4).high else weight.grid
-
-    runs = [(grid, list(run)) for grid, run in groupby(bands(len(weight.codes)), width)]
-    spans = [(grid, slice(run[0].start, run[-1].stop)) for grid, run in runs]
-    return [QuantizedWeight(grid, weight.codes[span], weight.scales[span]) for grid, span in spans]
 
 
 def columns(weight: QuantizedWeight, indices: torch.Tensor) -> QuantizedWeight:

@@ -1,11 +1,9 @@
 """The decoder with its cache inside it, as `TextLLMRunner` wants: `forward(tokens, position)`."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
-from backends.qnn.trace import stem
+from backends.qnn.parts import stem
 from runtime.config import ModelConfig
 from runtime.decoder import Block, Decoder, View
 
@@ -31,12 +29,6 @@ class Writer:
         put = torch.ops.aten.index_put_
         keys = put(self.cache.keys, [None, None, None, self.positions], keys)
         return keys, put(self.cache.values, [None, None, self.positions], values)
-
-
-def with_cache(block: Block, cache: InPlaceCache) -> Block:
-    twin = copy.copy(block)
-    twin._modules = {**block._modules, "cache": cache}
-    return twin
 
 
 def add_mask_tables(ends: Decoder) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from backends.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
-from backends.qnn.graph import Graph, Tensor
 from backends.qnn.program import Program
 from backends.target import text_runner_constants
 from runtime.forward import FORWARD

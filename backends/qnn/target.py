@@ -32,6 +32,7 @@ class QnnTarget:
     inplace: bool = False
     prefill: int | None = None
     shards: int | None = None
+    dynamic = False
 
     @property
     def name(self) -> str:

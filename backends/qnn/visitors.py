@@ -5,58 +5,20 @@ only move data keep the encoding of their input. So every scale in the file is o
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import fx, nn
 
+from backends.bands import by_width
+from backends.builder import Site, Weight, quantized
+from backends.graph import Quantization, Tensor
 from backends.qnn import constants
-from backends.qnn.graph import Graph, Quantization, Tensor
-from backends.qnn.trace import tap_op  # noqa: F401 - defines torch.ops.halfbyte.tap
 from runtime.errors import Refusal
 from runtime.taps import Encoding
 from runtime.weights import QuantizedWeight
 
 aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class Site:
-    """One node of a traced part, at one place in the model."""
-
-    graph: Graph
-    root: nn.Module  # the real module that the traced part stands for
-    prefix: str  # its path in the decoder
-    node: fx.Node
-    constants: dict[str, Tensor]  # shared by all methods
-
-    @property
-    def name(self) -> str:
-        """The module's path, then the node's name: what an error shows."""
-        path, _ = list(self.node.meta["nn_module_stack"].values())[-1]
-        return self.prefix + f"{path}.{self.node.name}".removeprefix("root").lstrip(".")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.node.meta["val"].shape)
-
-    def add(self, kind: str, inputs: list[Tensor], encoding: Quantization | str | None = None, **params: Any) -> Tensor:
-        return self.graph.add(kind, self.name, inputs, self.shape, encoding, **params)
-
-    def constant(self, name: str, build: Callable[[str], Tensor]) -> Tensor:
-        if name not in self.constants:
-            self.constants[name] = build(name)
-        return self.constants[name]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A parameter or buffer that no op has used yet."""
-
-    name: str
-    value: Any
 
 
 def tap(site: Site, x: Tensor | Weight, name: str) -> Tensor:
@@ -79,12 +41,6 @@ def indices_of(site: Site, x: Tensor | Weight) -> Tensor:
     return x if isinstance(x, Tensor) else site.constant(x.name, lambda label: constants.integers(label, x.value))
 
 
-def quantized(weight: Weight) -> QuantizedWeight:
-    if not isinstance(weight.value, QuantizedWeight):
-        raise Refusal(f"{weight.name} is not quantized, and the HTP takes integer weights only.")
-    return weight.value
-
-
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     """A 1x1 convolution over [1, 1, N, channels], which is the form that the HTP's matrix unit takes."""
     graph, unit = site.graph, np.ones(2, np.uint32)
@@ -97,7 +53,7 @@ def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) ->
             inputs.append(site.constant(bias.name, lambda label: constants.bias(label, bias.value, *inputs[:2])))
         return graph.add("Conv2d", f"{site.name}.conv{part}", inputs, (*image.shape[:3], len(matrix.codes)), **params)
 
-    parts = [quantized(weight)] if bias else constants.by_width(quantized(weight))
+    parts = [quantized(weight)] if bias else by_width(quantized(weight))
     if len(parts) == 1:
         return site.add("Reshape", [convolve(parts[0])])
     results = [convolve(matrix, f".{index}") for index, matrix in enumerate(parts)]

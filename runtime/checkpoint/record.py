@@ -4,7 +4,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from runtime.activations import hide_padding, set_encodings, set_spikes, spikes
+from runtime.activations import hide_padding, set_dynamic, set_encodings, set_spikes, spikes
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.files import read_versioned, write_json
@@ -24,6 +24,7 @@ def write(folder: Path, model: Model) -> None:
         "history": model.history,
         "spikes": spikes(model.decoder),
         "ranges": ranges,
+        "dynamic": model.decoder.lm_head.dynamic,
     }
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
@@ -41,6 +42,9 @@ def calibrated_context(folder: Path | None) -> int | None:
 
 def restore_ranges(record: dict[str, Any], decoder: Decoder, tokens: int) -> None:
     """Round activations as they were checked, unless the decoder's context is longer than they hold for."""
+    if record.get("dynamic"):
+        hide_padding(decoder, tokens)
+        set_dynamic(decoder, True)
     if not record.get("ranges") or decoder.context > record["context"]:
         return
     hide_padding(decoder, tokens)

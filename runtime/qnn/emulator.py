@@ -8,15 +8,19 @@ import numpy as np
 import torch
 from executorch.runtime import Runtime
 
-from runtime.forward import FORWARD, ForwardProgram, constant
+from runtime.forward import FORWARD, constant
 from runtime.qnn.contract import ATTEND, DECODE, PREFILL
 
 
-class InPlace(ForwardProgram):
-    logits_encoding = 1.0, 0
+class InPlace:
+    chunk, logits_encoding = 1, (1.0, 0)
+
+    def __init__(self, program: Any) -> None:
+        self.program, self.method = program, program.load_method(FORWARD)
+        self.context = constant(program, "get_max_context_len")
 
     def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
-        return [output.numpy() for output in self.call(tokens, start)]
+        return [output.numpy() for output in self.method.execute([torch.tensor([tokens]), torch.tensor([start])])]
 
 
 class Concat:

@@ -7,6 +7,9 @@ from executorch.runtime import Runtime
 
 def generate(program, tokenizer, prompt, count):
     Runtime.get()
+    import executorch.extension.llm.custom_ops.custom_ops
+    import executorch.kernels.quantized  # noqa: F401
+
     pieces, runner = [], TextLLMRunner(str(program), str(tokenizer))
     runner.generate(prompt, GenerationConfig(echo=False, max_new_tokens=count, temperature=0), pieces.append)
     return "".join(pieces)

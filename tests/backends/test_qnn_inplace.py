@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from backends.qnn.build import Builder
+from backends.builder import Builder
+from backends.graph import Tensor
+from backends.qnn.build import finish
 from backends.qnn.constants import per_tensor
-from backends.qnn.graph import Tensor
 from backends.qnn.lower import build_program, compile_program
 from backends.qnn.program import Program
+from backends.qnn.visitors import VISITORS
 from eval.metrics import divergence
 from export.pipeline import export
 from export.recipe import Recipe
@@ -84,8 +86,8 @@ def test_a_window_and_a_wide_cache_match_eager(tmp_path):
 
 
 def lowered(function, inputs, root=None):
-    builder = Builder({})
-    return builder.finish(inputs, builder.add(root or torch.nn.Module(), "", function, inputs))
+    builder = Builder(VISITORS, {})
+    return finish(builder.graph, inputs, builder.add(root or torch.nn.Module(), "", function, inputs))
 
 
 @given(st.data())

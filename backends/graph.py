@@ -1,4 +1,4 @@
-"""A QNN graph as plain data: what the visitors build, and what the compiler's process is sent."""
+"""A graph as plain data: what the visitors build, and what a backend's compiler is given."""
 
 import hashlib
 import math

@@ -1,0 +1,1 @@
+"""Any phone's CPU, through XNNPACK."""

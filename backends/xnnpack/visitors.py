@@ -1,0 +1,118 @@
+"""Node visitors for XNNPACK. Shapes are those of one token; the second axis, or a mask's first, counts tokens."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from backends.bands import by_width
+from backends.builder import Site, Weight, quantized
+from backends.graph import Quantization, Tensor
+from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
+from runtime.weights import QuantizedWeight
+
+aten = torch.ops.aten
+ATTENTION = "Attention"  # the one op that is not XNNPACK's; each has a stage to itself
+DYNAMIC = Quantization(8, True, np.empty(0, np.float32))  # its scale is chosen for each token
+Operand = Tensor | Weight | float
+
+
+def laid_out(shape: Sequence[int]) -> tuple[int, ...]:
+    """Heads stay behind the tokens, wherever the trace has moved them."""
+    return (1, 1, math.prod(shape[:-1]), shape[-1]) if len(shape) == 4 else tuple(shape)
+
+
+def op(site: Site, kind: str, *inputs: Operand, step: str = "", shape: Sequence[int] = (), **params: Any) -> Tensor:
+    tensors = [operand(site, item) for item in inputs]
+    shape = shape or np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    return site.graph.add(kind, site.name + step, tensors, shape, "float32", **params)
+
+
+def operand(site: Site, item: Operand) -> Tensor:
+    if isinstance(item, Tensor):
+        return item
+    name, data = (item.name, item.value.cpu().float().numpy()) if isinstance(item, Weight) else (str(item), [item])
+    return site.constant(name, lambda label: Tensor(label, np.shape(data), None, np.float32(data), "float32"))
+
+
+def filters(name: str, weight: QuantizedWeight) -> Tensor:
+    codes = weight.codes.cpu().numpy()
+    if weight.grid.bits == 4:
+        codes = (codes[:, 1::2] + 8).view(np.uint8) << 4 | (codes[:, ::2] + 8).view(np.uint8)
+    return Tensor(
+        name, tuple(weight.codes.shape), Quantization(weight.grid.bits, True, weight.scales.cpu().numpy()), codes
+    )
+
+
+def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+    name = f"{x.name}.rounded"  # layers that read one tensor share its rounding
+    rounded = site.constant(name, lambda label: site.graph.add("Convert", label, [x], x.shape, DYNAMIC))
+    results = []
+    for index, part in enumerate([quantized(weight)] if bias else by_width(quantized(weight))):
+        inputs = [rounded, filters(f"{weight.name}.{index}", part), *([bias] if bias else [])]
+        results.append(op(site, "FullyConnected", *inputs, step=f".{index}", shape=(*x.shape[:-1], len(part.codes))))
+    return concatenate(site, results)
+
+
+def concatenate(site: Site, parts: list[Tensor], _dim: int = -1) -> Tensor:
+    """Along the last axis. One op takes at most four parts."""
+    if len(parts) == 1:
+        return parts[0]
+    first, shape = parts[:4], (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts[:4]))
+    return concatenate(site, [op(site, "Concatenate", *first, step=f".of{len(parts)}", shape=shape), *parts[4:]])
+
+
+def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Weight, eps: float) -> Tensor:
+    """XNNPACK has no norm, and its one mean is a pooling over the two axes before the last."""
+    squares = op(site, "Square", x, step=".square")
+    rows = op(site, "StaticReshape", squares, step=".rows", shape=(*x.shape[:-1], 1, x.shape[-1], 1))
+    mean = op(site, "GlobalAvgPooling2d", rows, step=".mean", shape=(*x.shape[:-1], 1, 1, 1))
+    mean = op(site, "StaticReshape", mean, step=".column", shape=(*x.shape[:-1], 1))
+    scale = op(site, "ReciprocalSquareRoot", op(site, "Add", mean, eps, step=".eps"), step=".scale")
+    return op(site, "Multiply", op(site, "Multiply", x, scale, step=".scaled"), gain)
+
+
+def reshape(site: Site, x: Tensor, *_: object) -> Tensor:
+    return x if x.shape == laid_out(site.shape) else op(site, "StaticReshape", x, shape=laid_out(site.shape))
+
+
+def narrow(site: Site, x: Tensor, _dim: int, start: int | None = None, _end: int | None = None) -> Tensor:
+    """Along the last axis."""
+    return op(site, "StaticSlice", x, shape=laid_out(site.shape), start=np.int32(start or 0))
+
+
+def attend(site: Site, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    site.graph.stage += 1
+    result = op(site, ATTENTION, q, keys, values, *([mask] if len(mask.shape) == 2 else []), shape=q.shape)
+    site.graph.stage += 1
+    return result
+
+
+def same(_site: Site, x: Tensor | Weight, *_: object) -> Tensor | Weight:
+    return x
+
+
+def arithmetic(kind: str) -> Callable[..., Tensor]:
+    """`approximate` is GELU's. XNNPACK has the exact function only, and the tanh form stays within 0.0005 of it."""
+    return lambda site, *inputs, approximate=None: op(site, kind, *inputs)
+
+
+VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
+    torch.ops.halfbyte.tap.default: same,
+    torch.ops.halfbyte.attend.default: attend,
+    aten.linear.default: linear,
+    aten.rms_norm.default: rms_norm,
+    aten.add.Tensor: arithmetic("Add"),
+    aten.mul.Tensor: arithmetic("Multiply"),
+    aten.clamp_max.default: arithmetic("Minimum"),
+    aten.sigmoid.default: arithmetic("Sigmoid"),
+    aten.gelu.default: arithmetic("Gelu"),
+    aten.cos.default: arithmetic("Cos"),
+    aten.sin.default: arithmetic("Sin"),
+    aten.reshape.default: reshape,
+    aten.transpose.int: same,
+    aten.slice.Tensor: narrow,
+    aten.cat.default: concatenate,
+}

@@ -1,0 +1,60 @@
+"""The engine for an XNNPACK `.pte`, on this machine's CPU."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.engine import Engine
+from runtime.errors import Refusal
+from runtime.forward import FORWARD_FROM, constant
+
+
+@cache
+def executorch_runtime() -> Any:
+    """ExecuTorch's runtime, with the LLM kernels and as many threads as PyTorch has."""
+    try:
+        from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+        from executorch.runtime import Runtime
+
+        for kernels in ("extension.llm.custom_ops.custom_ops", "kernels.quantized"):
+            import_module(f"executorch.{kernels}")
+    except ImportError as error:
+        raise Refusal(f"Running a .pte takes the executorch package, which did not load: {error}.") from error
+    stderr = os.dup(2)
+    with open(
+        os.devnull, "w"
+    ) as sink:  # the pool looks for Arm's files about its cores, and reports each that it misses
+        os.dup2(sink.fileno(), 2)
+        _unsafe_reset_threadpool(torch.get_num_threads())
+        os.dup2(stderr, 2)
+    os.close(stderr)
+    return Runtime.get()
+
+
+class XnnpackEngine(Engine):
+    label = "through XNNPACK on this CPU"
+    draft_cost = 0.1
+
+    def __init__(self, path: Path) -> None:
+        self.program = executorch_runtime().load_program(path)
+        self.method = self.program.load_method(FORWARD_FROM)
+        self.context = constant(self.program, "get_max_context_len")
+        self.rows: int = self.method.metadata.output_tensor_meta(0).sizes()[1]
+
+    def call(self, tokens: Sequence[int], start: int, skipped: int) -> Tensor:
+        return self.method.execute([torch.tensor([tokens]), torch.tensor([start]), torch.tensor([skipped])])[0][0]
+
+    def run(self, tokens: Sequence[int]) -> Tensor:
+        pieces = [
+            self.call(tokens[at : at + self.rows], self.position + at, 0) for at in range(0, len(tokens), self.rows)
+        ]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def run_last(self, tokens: Sequence[int]) -> Tensor:
+        return self.call(tokens, self.position, len(tokens) - 1)[0]

@@ -1,0 +1,74 @@
+"""Files for the CPU, run by ExecuTorch's own runtime."""
+
+import pytest
+import torch
+from executorch.exir._serialize._program import deserialize_pte_binary
+
+import tiny
+from backends.xnnpack.target import XnnpackTarget
+from eval.metrics import divergence
+from export import llama
+from runtime import bundle
+from runtime.checkpoint.load import load_model
+from runtime.engine import EagerEngine
+from runtime.generation import generate
+from runtime.qnn.process import QnnProcess
+from runtime.session import Runnable
+from runtime.xnnpack import XnnpackEngine
+
+MODELS = {
+    "biases and padding": ({"attention_bias": True, "mlp_bias": True, "vocab_size": 320}, {}),
+    "8-bit": ({"num_key_value_heads": 1}, {"quantization_mode": "8da8w", "embedding_group": 16}),
+    "4-bit throughout": ({"family": "qwen3"}, {"head_bits": 4, "embedding_bits": 4, "embedding_group": 32}),
+    "per-channel": ({"family": "phi3", "partial_rotary_factor": 0.5}, {"group_size": 0, "embedding_bits": 4}),
+    "a window": ({"family": "gemma3_text", **tiny.WINDOWED}, {"pin": ("*.down_proj=4g64", "*.v_proj=8")}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_file_computes_what_eager_does(tmp_path, name):
+    shape, options = MODELS[name]
+    model = tiny.quantized(tiny.write_checkpoint(tmp_path, **shape), 96, **{"quantization_mode": "8da4w"} | options)
+    XnnpackTarget().lower(model, tmp_path, True)
+    engine, tokens = XnnpackEngine(tmp_path / "model.pte"), tiny.random_tokens(96)
+    logits = torch.cat([engine.feed(piece.tolist()) for piece in tokens.split([70, 1, 1, 5, 19])])
+    expected = EagerEngine(model.decoder).feed(tokens.tolist())
+    assert divergence(expected[:, : tiny.TOKENS], logits[:, : tiny.TOKENS]).mean() < 0.001
+    assert (logits[:, tiny.TOKENS :] == -torch.inf).all()
+    engine.rewind()
+    assert divergence(expected[-1, : tiny.TOKENS], engine.read(tokens.tolist())[: tiny.TOKENS]) < 0.01
+
+
+def test_a_command_of_executorch_gives_a_bundle_that_the_stock_runner_runs(tmp_path, command, monkeypatch, request):
+    source, out = tiny.write_checkpoint(tmp_path / "float", printable=True), tmp_path / "out"
+    flags = "-kv --use_sdpa_with_kv_cache -X --xnnpack-extended-ops -G 32 -E 4,32 -d fp32 --max_seq_length 16"
+    flags += " --max_context_length 64 --effort quick --calibration_samples 16 --limit 2 --max-kl 1"
+    status, table, _ = command(llama, "--model", source, "-o", out, *flags.split())
+    assert status == 0 and "model.pte on this CPU" in table and "TextLLMRunner" in table
+    manifest, stored = bundle.read_manifest(out), load_model(str(out / "quantized"), 64)
+    assert XnnpackTarget().lower(stored, tmp_path, True)["ops_sha256"] == manifest["target"]["ops_sha256"]
+    assert stored.decoder.lm_head.dynamic
+
+    plan = deserialize_pte_binary((out / "model.pte").read_bytes()).program.execution_plan[0]
+    assert (plan.name, len(plan.delegates)) == ("forward", 3)
+    monkeypatch.setenv("PYTHONPATH", str(request.path.parent))
+    prompt, model = "A prompt of more than sixteen tokens", Runnable(str(out))
+    with QnnProcess() as child, model.start() as engine:
+        theirs = child.call("stock_runner:generate", out / "model.pte", out / "tokenizer.json", prompt, 20)
+        ours = list(generate(engine, model.tokenizer, model.tokenizer.encode(prompt), 20))
+    assert len(ours) == 20 and theirs == model.tokenizer.decode(ours)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-X -qmode 16a4w", "use 8da4w"),
+        ("--qnn -qmode 8da4w", "use 16a4w"),
+        ("-X -G 16", "multiples of 32"),
+        ("-X --shards 2", "for QNN"),
+        ("-E 4,32", "one scale each"),
+    ],
+)
+def test_what_a_backend_cannot_do_is_refused(checkpoint, command, tmp_path, flags, cause):
+    status, _, errors = command(llama, "--model", checkpoint, "-o", tmp_path / "out", *flags.split())
+    assert status == 2 and cause in errors
