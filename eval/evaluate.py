@@ -1,6 +1,7 @@
 """Opens models by name and scores them."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from eval.metrics import Score, score
 from eval.tasks import TaskRun
 from eval.text import windows
 from runtime.errors import Refusal
+from runtime.execution import EXACT, Execution
 from runtime.progress import stage
 from runtime.session import Runnable
 from runtime.source import Source
@@ -19,9 +21,11 @@ def evaluate(
     max_seq_len: int | None = None,
     limit: int | None = None,
     reference: Source | None = None,
+    execution: Execution = EXACT,
 ) -> Score:
-    model = Runnable(source, max_seq_len)
-    other = Runnable(reference, model.context) if reference else None
+    """The reference always runs in float32, so that KL includes what the model's kernels add."""
+    model = Runnable(source, max_seq_len, execution)
+    other = Runnable(reference, model.context, replace(EXACT, device=execution.device)) if reference else None
     if other and other.tokenizer.backend.get_vocab() != model.tokenizer.backend.get_vocab():
         raise Refusal(f"{source} and {reference} have different vocabularies, so KL between them has no meaning.")
     cut = windows(model.tokenizer, text, model.context, limit)
@@ -29,10 +33,12 @@ def evaluate(
         return score(engine, cut, expected, len(model.tokenizer))
 
 
-def evaluate_tasks(source: Source, tasks: TaskRun, max_seq_len: int | None = None) -> dict[str, Any]:
+def evaluate_tasks(
+    source: Source, tasks: TaskRun, max_seq_len: int | None = None, execution: Execution = EXACT
+) -> dict[str, Any]:
     """lm-eval's own results."""
     from eval.harness import run_tasks
 
-    model = Runnable(source, max_seq_len)
+    model = Runnable(source, max_seq_len, execution)
     with model.start() as engine, stage("Tasks"):
         return run_tasks(engine, model.tokenizer, model.context, tasks)

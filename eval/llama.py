@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runtime import cli, source
+from runtime import cli, execution, source
 from runtime.defaults import TASK_BATCH
 from runtime.errors import Refusal
 from runtime.files import write_json
@@ -30,6 +30,7 @@ def parser() -> cli.Parser:
     add("--output_path", type=Path, metavar="FILE", help="also write the results to this new JSON file")
     add("--json", action="store_true", help="print one JSON object as the last line")
     add("-qmode", "--quantization_mode", help=argparse.SUPPRESS)
+    execution.add_flags(parser, execution.EXACT)
     source.add_flags(parser)
     return parser
 
@@ -52,16 +53,20 @@ def command(args: argparse.Namespace) -> None:
         raise Refusal("--tasks scores a model by itself. Run --text or --reference as a second command.")
     if args.output_path and (args.output_path.exists() or not args.output_path.absolute().parent.is_dir()):
         raise Refusal(f"--output_path {args.output_path} must be a new file in a folder that exists.")
-    figures, table = (on_tasks if args.tasks else on_text)(model, args)
-    if args.output_path:
-        write_json(args.output_path, figures)
-    print(json.dumps(figures) if args.json else table)
+    from runtime import ranks
+    from runtime.session import running
+
+    with running(execution.from_flags(args)):
+        figures, table = (on_tasks if args.tasks else on_text)(model, args)
+        if args.output_path and not ranks.rank():
+            write_json(args.output_path, figures)
+        print(json.dumps(figures) if args.json else table)
 
 
 def on_text(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from eval.evaluate import evaluate
 
-    result = evaluate(model, args.text, args.max_seq_len, args.limit, args.reference)
+    result = evaluate(model, args.text, args.max_seq_len, args.limit, args.reference, execution.from_flags(args))
     figures = {name: value for name, value in asdict(result).items() if value is not None}
     return figures, "\n".join(f"{name:<22}{round(value, 4)}" for name, value in figures.items())
 
@@ -75,7 +80,7 @@ def on_tasks(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, 
 
     tasks = TaskRun(args.tasks, args.include_path, args.limit, args.num_fewshot, args.batch_size)
     tasks.load()  # so that a task which cannot load is refused before the model is read
-    results = evaluate_tasks(model, tasks, args.max_seq_len)
+    results = evaluate_tasks(model, tasks, args.max_seq_len, execution.from_flags(args))
     return metrics(results), make_table(results)
 
 

@@ -9,6 +9,7 @@ from runtime.errors import Refusal
 class Scheme:
     bits: int  # of the decoder's weights
     backend: str | None  # None: weights only, saved as a checkpoint and not lowered
+    floating: bool = False  # the codes are fp8
 
 
 SCHEMES = {
@@ -16,6 +17,7 @@ SCHEMES = {
     "16a8w": Scheme(8, "qnn"),
     "int4": Scheme(4, None),
     "int8": Scheme(8, None),
+    "fp8": Scheme(8, None, floating=True),
 }
 SOLVERS = ("hqq", "rtn", "gptq", "autoround")  # the first is the default
 

@@ -38,6 +38,7 @@ def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
 def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     layers = weighted(decoder)
     plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, recipe.group_size))
+    plan |= dict.fromkeys(layers, Grid(8, floating=True)) if recipe.scheme.floating else {}
     plan[EMBEDDING] = Grid(recipe.embedding_bits)
     plan[HEAD] = target_grid(recipe, recipe.head_bits, recipe.group_size if recipe.head_bits == 4 else None)
     plan |= pinned(decoder, recipe)

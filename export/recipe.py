@@ -89,6 +89,9 @@ class Recipe:
             raise Refusal("Give --target-kl or --target-size, not both.")
         if (self.target_kl or self.target_size) and (self.scheme.bits == 8 or self.effort == "none"):
             raise Refusal("--target-kl and --target-size need a 4-bit scheme, and an effort above none.")
+        integer_only = self.pin or self.group_size or self.asymmetric or 4 in (self.head_bits, self.embedding_bits)
+        if self.scheme.floating and (integer_only or self.solver not in ("hqq", "rtn")):
+            raise Refusal("fp8 rounds each channel to nearest, and has no other options. For those, use -qmode int8.")
         for pin in self.pin:
             if not PIN.fullmatch(pin):
                 raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")

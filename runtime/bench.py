@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runtime import cli, source
+from runtime import cli, execution, source
 from runtime.errors import Refusal
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
@@ -32,6 +32,7 @@ def parser() -> cli.Parser:
     add("--runs", **count, default=3, help="timed runs, whose median is given (default: %(default)s)")
     add("--profile", type=Path, metavar="FILE", help="write a Chrome trace of one more run to this new file")
     add("--json", action="store_true", help="print one JSON object as the last line")
+    execution.add_flags(parser)
     source.add_flags(parser)
     return parser
 
@@ -39,6 +40,8 @@ def parser() -> cli.Parser:
 def check_flags(args: argparse.Namespace) -> None:
     if args.warmup < 0:
         raise Refusal("--warmup must be at least 0.")
+    if args.compile and not args.warmup:
+        raise Refusal("With --warmup 0, --compile would time the compiler. Warm up at least once.")
     if args.max_new_tokens == 1:
         raise Refusal("--max_new_tokens must be at least 2, since the first token takes no decode step.")
     if (args.chat or args.speculate) and args.prompt is None:
@@ -52,6 +55,7 @@ def check_flags(args: argparse.Namespace) -> None:
 def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
+    from runtime import ranks
     from runtime.conversation import Conversation
     from runtime.engine import EMULATOR, EagerEngine
     from runtime.generation import Decoding
@@ -59,7 +63,7 @@ def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
     from runtime.session import Runnable
     from runtime.timing import median, peak_memory, time_once
 
-    model = Runnable(named, args.max_seq_len)
+    model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     tokenizer, context = model.tokenizer, model.context
     if model.bundle and args.batch_size > 1:
         raise Refusal("A .pte runs one sequence. Drop --batch_size, or give a checkpoint.")
@@ -84,14 +88,18 @@ def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
         figures |= {"prompt_tokens": length, "new_tokens": count, "load_seconds": loading, **asdict(timing)}
         figures |= {name: value * args.batch_size for name, value in asdict(timing).items() if "per_second" in name}
         figures["peak_memory_bytes"] = peak_memory()
+        if isinstance(engine, EagerEngine) and engine.device.type == "cuda":
+            figures["peak_gpu_memory_bytes"] = torch.cuda.max_memory_allocated()
         if args.profile:
             with stage("Profiling"), torch.profiler.profile(with_stack=True) as profile:
                 time_once(*job)
-            profile.export_chrome_trace(str(args.profile))
+            if not ranks.rank():
+                profile.export_chrome_trace(str(args.profile))
     return figures
 
 
 def table(figures: dict[str, Any]) -> str:
+    gpu = figures.get("peak_gpu_memory_bytes")
     return (
         "{prompt_tokens} tokens read and {new_tokens} written, in a batch of {batch_size}, {where}.\n"
         "load          {load_seconds:10.2f} s\n"
@@ -99,14 +107,17 @@ def table(figures: dict[str, Any]) -> str:
         "prefill       {prefill_tokens_per_second:10.1f} tokens/s\n"
         "decode        {decode_tokens_per_second:10.1f} tokens/s, {overhead:.1%} of it outside the model\n"
         f"peak memory   {figures['peak_memory_bytes'] / 1e6:10.0f} MB"
-    ).format(**figures)
+    ).format(**figures) + (f", and {gpu / 1e6:.0f} MB on the GPU" if gpu else "")
 
 
 def command(args: argparse.Namespace) -> None:
     named = source.from_flags(args, args.source)
     check_flags(args)
-    figures = measure(named, args)
-    print(json.dumps(figures) if args.json else table(figures))
+    from runtime.session import running
+
+    with running(execution.from_flags(args)):
+        figures = measure(named, args)
+        print(json.dumps(figures) if args.json else table(figures))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -30,11 +30,14 @@ class BufferCache:
         self.capacity = capacity
         self.length = 0
 
+    def allocate(self, like: Tensor) -> None:
+        batch, heads, _, dim = like.shape
+        self.keys, self.values = like.new_empty(2, batch, heads, self.capacity, dim)
+
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        batch, heads, count, dim = values.shape
         if self.length == 0:
-            self.keys, self.values = values.new_empty(2, batch, heads, self.capacity, dim)
-        start, self.length = self.length, self.length + count
+            self.allocate(values)
+        start, self.length = self.length, self.length + values.shape[2]
         self.keys[:, :, start : self.length] = keys.mT
         self.values[:, :, start : self.length] = values
         return self.keys[:, :, : self.length].mT, self.values[:, :, : self.length]

@@ -13,7 +13,7 @@ from runtime.batch import Script, write_batch
 from runtime.cache import BufferCache
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
-from runtime.layers import densify
+from runtime.layers import Linear, densify
 from runtime.model import fork
 from runtime.taps import encodings
 
@@ -33,6 +33,7 @@ class Engine(ABC):
     label: str = EMULATOR  # where it runs; a time counts as a real speed only if its engine says otherwise
     draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
     longest_draft: int = 15
+    ranks: int = 1  # processes that each hold a part of the model, and must all make every call
     seconds: float = 0.0  # spent inside the model so far
 
     def feed(self, tokens: Sequence[int]) -> Tensor:
@@ -117,17 +118,22 @@ class EagerEngine(Engine):
         self.caches = [BufferCache(self.context) for _ in decoder.layers]
         self.label = f"in eager mode on {self.device}"
         if not encodings(decoder):  # rounded activations magnify the last bits, in which a wider call differs
-            self.draft_cost = 0.1
+            self.draft_cost = 0.15
 
     @property
     def device(self) -> torch.device:
         return self.decoder.norm.weight.device
 
     def run(self, tokens: Sequence[int]) -> Tensor:
-        return self.compute(tokens, slice(None))
+        return self.finished(self.compute(tokens, slice(None)))
 
     def run_last(self, tokens: Sequence[int]) -> Tensor:
-        return self.compute(tokens, slice(-1, None))[0]
+        return self.finished(self.compute(tokens, slice(-1, None))[0])
+
+    def finished(self, logits: Tensor) -> Tensor:
+        if logits.is_cuda:  # else the GPU's time would be counted outside the model
+            torch.cuda.synchronize(logits.device)
+        return logits.float()
 
     @torch.no_grad()
     def compute(self, tokens: Sequence[int], wanted: slice) -> Tensor:
@@ -144,7 +150,7 @@ class EagerEngine(Engine):
             start = caches[0].length
             for index, cache in enumerate(caches):
                 caches[index] = cache.select(parents, start)
-            return self.decoder(torch.tensor(tokens, device=self.device)[:, None], start, caches)[:, 0]
+            return self.decoder(torch.tensor(tokens, device=self.device)[:, None], start, caches)[:, 0].float()
 
         return step
 
@@ -152,12 +158,13 @@ class EagerEngine(Engine):
     def logits(self, batch: Tensor) -> Tensor:
         length, batch = batch.shape[1], batch.to(self.device)
         if length <= PIECE:
-            return self.decoder(batch).cpu()
+            return self.decoder(batch).cpu().float()
         caches = [BufferCache(length) for _ in self.decoder.layers]
         pieces = [self.decoder.hidden(batch[:, at : at + PIECE], at, caches) for at in range(0, length, PIECE)]
-        return self.decoder.logits(torch.cat(pieces, 1)).cpu()
+        return self.decoder.logits(torch.cat(pieces, 1)).cpu().float()
 
     def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
-        decoder = fork(self.decoder)
-        densify(decoder)
+        decoder = self.decoder
+        if any(isinstance(layer, Linear) and layer.quantized for layer in decoder.modules()):
+            densify(decoder := fork(decoder))
         write_batch(decoder, scripts, prompts, length, lambda logits: logits[:, :vocabulary].argmax(-1))

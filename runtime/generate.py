@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from runtime import cli, source
+from runtime import cli, execution, source
 from runtime.errors import Refusal
 
 
@@ -25,15 +25,19 @@ def parser() -> cli.Parser:
     add("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
     add("--num_beams", type=cli.positive, default=1, metavar="N", help="beam search, printed when it ends")
     add("--no_speculate", action="store_true", help="never check several guessed tokens in one call")
+    execution.add_flags(parser)
     source.add_flags(parser)
     return parser
 
 
 def turns() -> Iterator[str]:
+    from runtime import ranks
+
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline().decode(errors="surrogateescape")):
+        line = "" if ranks.rank() else sys.stdin.buffer.readline().decode(errors="surrogateescape")
+        if not (line := ranks.from_first(line)):
             return
         if line.strip():
             yield line.rstrip("\r\n")
@@ -49,14 +53,14 @@ def command(args: argparse.Namespace) -> None:
     from runtime.generation import Decoding
     from runtime.progress import note
     from runtime.sampling import Sampling
-    from runtime.session import Runnable
+    from runtime.session import Runnable, running
 
     temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
     decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
-    model = Runnable(named, args.max_seq_len)
+    model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     talk = Conversation(model.tokenizer, model.context, args.chat, args.system)
     talk.prompt(args.prompt or "")  # so that one which cannot work is refused before the weights are read
-    with model.start() as engine:
+    with running(model.execution), model.start() as engine:
         for text in turns() if args.prompt is None else [args.prompt]:
             began = time.perf_counter()
             for piece in talk.reply(engine, text, args.max_new_tokens, decoding):

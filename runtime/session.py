@@ -1,11 +1,17 @@
 """Opens any SOURCE as an engine with its tokenizer."""
 
-from runtime import bundle
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from runtime import bundle, ranks
 from runtime.checkpoint import record
 from runtime.checkpoint.load import choose_context, load_model, open_checkpoint
-from runtime.engine import EagerEngine, Engine
+from runtime.engine import Engine
 from runtime.errors import Refusal
-from runtime.layers import densify
+from runtime.execution import EXACT, Execution
+from runtime.host import host_engine
 from runtime.progress import stage
 from runtime.qnn.engine import QnnEngine
 from runtime.source import Source
@@ -14,8 +20,8 @@ from runtime.source import Source
 class Runnable:
     """A SOURCE whose tokenizer and context length are known, and whose weights are not yet loaded."""
 
-    def __init__(self, source: Source, context: int | None = None) -> None:
-        self.source, self.checkpoint = source, open_checkpoint(source)
+    def __init__(self, source: Source, context: int | None = None, execution: Execution = EXACT) -> None:
+        self.source, self.checkpoint, self.execution = source, open_checkpoint(source), execution
         folder = self.checkpoint.folder
         self.bundle = folder if folder and bundle.is_bundle(folder) else None
         fixed = bundle.read_manifest(self.bundle)["context"] if self.bundle else record.calibrated_context(folder)
@@ -23,12 +29,30 @@ class Runnable:
             raise Refusal(f"{source} was made for a context of {fixed}. Lower --max_seq_len, or export it again.")
         self.context: int = (context or fixed) if fixed else choose_context(self.checkpoint, context)
         self.tokenizer = self.checkpoint.tokenizer
+        if self.bundle and (execution.approximates or execution.device not in (None, "cpu")):
+            raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
+        if fixed and execution.approximates:
+            raise Refusal(
+                f"{source} rounds its activations as the phone does, which takes eager float32.\n"
+                "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."
+            )
 
     def start(self) -> Engine:
-        """A bundle runs its `.pte`; anything else runs in eager mode."""
+        """A bundle runs its `.pte`; anything else runs in PyTorch."""
         with stage("Loading"):
             if self.bundle:
                 return QnnEngine(bundle.host_program(self.bundle))
             decoder = load_model(self.source, self.context, self.checkpoint).decoder
-            densify(decoder)
-            return EagerEngine(decoder)
+            return host_engine(decoder, self.execution)
+
+
+@contextmanager
+def running(execution: Execution) -> Iterator[None]:
+    """What a command does around its models: join the other ranks, and explain a GPU that is too small."""
+    try:
+        with ranks.joined(execution.device):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise Refusal(
+            "The GPU ran out of memory. Try --kernels packed, a shorter --max_seq_len, torchrun, or --device cpu."
+        ) from error

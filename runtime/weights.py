@@ -1,6 +1,6 @@
 """The one quantized weight. Every solver returns it; checkpoints and backends read nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from runtime.errors import Refusal
 
 LPBQ_LEVELS = 16  # the HTP stores a block's scale in 4 bits, as 1 to 16 times the channel's step
 SMALLEST_SCALE = 1e-9  # keeps a row of zeros from dividing by zero
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -19,18 +20,20 @@ class Grid:
     group_size: int | None = None  # None: one scale for each output channel
     lpbq: bool = False  # group scales are whole multiples of one step for each channel
     symmetric: bool = True  # no zero points
+    floating: bool = False  # codes are 8-bit floats (e4m3), not integers
 
     @property
     def low(self) -> int:
-        return -(2 ** (self.bits - 1))
+        return -self.high if self.floating else -(2 ** (self.bits - 1))
 
     @property
     def high(self) -> int:
-        return 2 ** (self.bits - 1) - 1
+        return int(torch.finfo(FP8).max) if self.floating else 2 ** (self.bits - 1) - 1
 
     def __str__(self) -> str:
         shape = f"{'blocks' if self.lpbq else 'groups'} of {self.group_size}" if self.group_size else "per-channel"
-        return f"{self.bits}-bit {shape}{'' if self.symmetric else ' with zero points'}"
+        kind = "fp8" if self.floating else f"{self.bits}-bit"
+        return f"{kind} {shape}{'' if self.symmetric else ' with zero points'}"
 
     def grouped(self, matrix: Tensor) -> Tensor:
         """[out, in] as [out, groups, group size]."""
@@ -62,23 +65,29 @@ class QuantizedWeight:
     """weight = (codes - zeros) * scales, group by group along the input axis."""
 
     grid: Grid
-    codes: Tensor  # int8 [out, in]
+    codes: Tensor  # int8 or FP8 [out, in]
     scales: Tensor  # float32 [out, groups]
     zeros: Tensor | None = None  # int8 [out, groups]
     order: Tensor | None = None  # GPTQ's desc_act: for each input, its column in `codes`
 
     @classmethod
     def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> "QuantizedWeight":
-        steps = (grid.grouped(weight) / scales[..., None]).round_()
+        steps = grid.grouped(weight) / scales[..., None]
+        if not grid.floating:  # for which the cast rounds
+            steps.round_()
         if zeros is not None:
             steps += zeros[..., None]
-        return cls(grid, steps.clamp_(grid.low, grid.high).flatten(1).to(torch.int8), scales, zeros)
+        codes = steps.clamp_(grid.low, grid.high).flatten(1).to(FP8 if grid.floating else torch.int8)
+        return cls(grid, codes, scales, zeros)
 
     @classmethod
     def imported(
-        cls, name: str, bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
+        cls, name: str, kind: Grid, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
     ) -> "QuantizedWeight":
-        """From a file's tensors. `groups` is each input's group; float `codes` are weights yet to be rounded."""
+        """From a file's tensors, which show all of the grid but the `kind` of code.
+
+        `groups` is each input's group. `codes` of a wider type than a byte are weights yet to be rounded.
+        """
         scales, (size, spare) = scales.float().contiguous(), divmod(codes.shape[1], scales.shape[1])
         order, plain = None, torch.arange(codes.shape[1]) // size
         if spare or (groups is not None and not torch.equal(groups.long().sort().values, plain)):
@@ -86,14 +95,18 @@ class QuantizedWeight:
         if groups is not None and not torch.equal(groups.long(), plain):
             sorting = groups.argsort(stable=True)
             codes, order = codes[:, sorting], sorting.argsort()
-        zeros = zeros.char().contiguous() if zeros is not None and zeros.any() else None
+        zeros = zeros.char().contiguous() if zeros is not None and zeros.char().any() else None
         grouped = scales.shape[1] > 1
         # No format has a word for LPBQ, but the scales show it.
         lpbq = grouped and zeros is None and torch.equal(torch.mul(*lpbq_parts(scales)), scales)
-        grid = Grid(bits, size if grouped else None, lpbq, zeros is None)
-        if codes.is_floating_point():
+        grid = replace(kind, group_size=size if grouped else None, lpbq=lpbq, symmetric=zeros is None)
+        if codes.is_floating_point() and codes.dtype != FP8:
             codes = cls.nearest(codes.float(), grid, scales, zeros).codes
         return cls(grid, codes.contiguous(), scales, zeros, order)
+
+    def to(self, device: torch.device) -> "QuantizedWeight":
+        zeros, order = (part if part is None else part.to(device) for part in (self.zeros, self.order))
+        return QuantizedWeight(self.grid, self.codes.to(device), self.scales.to(device), zeros, order)
 
     def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
         steps = self.grid.grouped(self.codes[rows]).float()

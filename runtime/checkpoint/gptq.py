@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.errors import Refusal
-from runtime.weights import QuantizedWeight
+from runtime.weights import Grid, QuantizedWeight
 
 # For each format, what was taken off every zero point before it was stored.
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0, "auto_round:auto_gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
@@ -35,6 +35,6 @@ def take_weights(settings: dict[str, Any], tensors: dict[str, Tensor]) -> dict[s
         zeros = unpack(zeros + ones * ZERO_OFFSETS[layout], bits).T
         groups = tensors.pop(f"{name}.g_idx", None)
         weights[f"{name}.weight"] = QuantizedWeight.imported(
-            name, bits, unpack(packed.T, bits), scales.T, zeros, groups
+            name, Grid(bits), unpack(packed.T, bits), scales.T, zeros, groups
         )
     return weights
