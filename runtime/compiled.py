@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,10 +58,8 @@ class CompiledEngine(EagerEngine):
         self.places = torch.arange(self.context, device=self.device)
         self.inputs = torch.zeros(2, dtype=torch.long, device=self.device)  # a decode step's token and position
         self.graph: torch.cuda.CUDAGraph | None = None
-        options = {"coordinate_descent_tuning": self.device.type == "cuda"}
-        self.enter, self.block, self.leave = (
-            torch.compile(part, options=dict(options)) for part in (enter, Block.forward, Decoder.logits)
-        )
+        build: Any = partial(torch.compile, options={"coordinate_descent_tuning": self.device.type == "cuda"})
+        self.enter, self.block, self.leave = build(enter), build(Block.forward), build(Decoder.logits)
 
     def through(self, tokens: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
         with torch._dynamo.config.patch(recompile_limit=VARIANTS):

@@ -46,4 +46,6 @@ def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     engine.label += f", with {'packed' if packed else str(dtype).removeprefix('torch.')} weights"
     engine.label += f" split over {parts} ranks" if parts > 1 else ""
     engine.ranks = parts
+    if packed and not gpu:  # a CPU's packed kernels are bound by arithmetic, so a draft is far from free
+        engine.draft_cost = max(engine.draft_cost, 0.35)
     return engine

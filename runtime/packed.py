@@ -14,7 +14,8 @@ from runtime.weights import SMALLEST_SCALE, QuantizedWeight
 
 INT4_GROUPS = (256, 128, 64, 32)  # those that the kernels take
 TILE = 16  # the CPU's int4 kernel needs a multiple of this many outputs, and its int8 kernel as many inputs
-NARROW = 24  # tokens; the CPU's kernels unpack again for every four, so beyond this it is quicker to do so once
+# The kernels unpack again for every few tokens. Beyond this many, it is quicker to unpack once and multiply floats.
+NARROW = {"cpu": 24, "cuda": 192}
 SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights unpacked at once: what a CPU's cache holds, or 128 MB of a GPU
 
 
@@ -48,24 +49,28 @@ class Packed(nn.Module):
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
 
+    def unpack(self, rows: slice) -> Tensor:
+        return self.codes[rows]
+
     def matrix(self, rows: slice, dtype: torch.dtype) -> Tensor:
         """These rows, but for their gains."""
-        matrix = self.grid.grouped(self.codes[rows].to(dtype))
+        matrix = self.grid.grouped(self.unpack(rows).to(dtype))
         if self.zeros is not None:
             matrix -= self.zeros[rows].to(dtype)
         return (matrix if self.steps is None else matrix.mul_(self.steps[rows])).flatten(1)
 
     def product(self, x: Tensor) -> Tensor:
         if len(x) == 1 and x.is_cuda and torch.compiler.is_compiling():  # one kernel, which reads each code once
+            x = x.as_strided(x.shape, x.stride())  # has x stored; else each output row would compute it again
             return (self.matrix(slice(None), torch.float32) * x).sum(1)[None]
-        x, count = x.to(self.wide_dtype), max(1, SLAB[x.device.type] // x.shape[1])
+        x, count = x.to(self.wide_dtype), TILE * max(1, SLAB[x.device.type] // x.shape[1] // TILE)
         parts = [linear(x, self.matrix(slice(at, at + count), x.dtype)) for at in range(0, len(self.gains), count)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2)
-        y = self.product(rows if self.columns is None else rows[:, self.columns]) * self.gains
-        return (y if self.bias is None else y + self.bias).to(x.dtype).view(*x.shape[:-1], -1)
+        y = self.product(rows if self.columns is None else rows[:, self.columns]).to(x.dtype).mul_(self.gains)
+        return (y if self.bias is None else y.add_(self.bias)).view(*x.shape[:-1], -1)
 
 
 class Int8(Packed):
@@ -78,7 +83,7 @@ class Int8(Packed):
         self.hold(ones=torch.ones_like(self.gains, dtype=torch.bfloat16))
 
     def product(self, x: Tensor) -> Tensor:
-        if len(x) > NARROW:
+        if len(x) > NARROW["cpu"]:
             return super().product(x)
         return torch._weight_int8pack_mm(x.bfloat16().contiguous(), self.codes, self.ones)
 
@@ -103,12 +108,22 @@ class Int4(Packed):
                 next(n for n in (8, 4, 2) if inputs % (16 * n) == 0),
             )
             nibbles = torch._convert_weight_to_int4pack(pairs[..., 0] << 4 | pairs[..., 1], tiles)
-            self.hold(nibbles=nibbles, codes=None, steps=None, zeros=None)
+            self.hold(nibbles=nibbles, codes=None)
+            if not torch.equal(self.unpack(slice(0, TILE)), weight.codes[:TILE]):  # PyTorch does not promise its layout
+                self.hold(codes=weight.codes)
         else:
             self.hold(nibbles=torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1))
 
+    def unpack(self, rows: slice) -> Tensor:
+        if self.codes is not None:
+            return self.codes[rows]
+        tiles = self.nibbles[rows.start // 8 : rows.stop // 8]  # of 8 outputs, each spread over 4 lanes of a warp
+        pairs = tiles.view(torch.int8).view(*tiles.shape[:2], 8, 4, -1, 2, 2)
+        nibbles = torch.stack([pairs, pairs >> 4], -1).bitwise_and_(15).sub_(8)
+        return nibbles.permute(0, 2, 1, 4, 6, 7, 3, 5).reshape(8 * len(tiles), -1)
+
     def product(self, x: Tensor) -> Tensor:
-        if x.is_cpu and len(x) > NARROW:
+        if len(x) > NARROW[x.device.type]:
             return super().product(x)
         kernel = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
         return kernel(x.bfloat16().contiguous(), self.nibbles, self.group, self.table)

@@ -32,7 +32,7 @@ def choose_device(name: str | None = None) -> torch.device:
         return torch.device(name)
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise Refusal(f"--device {name} would put every rank on one GPU. Write --device cuda.")
-    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise Refusal(f"There is no cuda:{index}: PyTorch sees {count} GPUs here. Use those, or --device cpu.")
     return torch.device("cuda", index)

@@ -36,7 +36,7 @@ MODES = {  # the blocks' grid, and --kernels; the first is the baseline
     "fp8": (Grid(8, floating=True), "packed"),
     "float32": (None, "float32"),
 }
-CONTEXT, PROMPT, STEPS = 1024, 128, 64
+CONTEXT, PROMPT, STEPS = 1024, 512, 64
 
 
 def random_decoder(shape, grid, device):
@@ -78,7 +78,7 @@ def step_bytes(decoder):
     total = 0
     for part in [*decoder.layers.modules(), decoder.lm_head]:
         held = dict([*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)])
-        unread = ("codes", "steps", "zeros") if "nibbles" in held else ()  # a CPU keeps these for prompts
+        unread = ("codes", "steps", "zeros") if "nibbles" in held else ()  # kept for prompts
         total += sum(tensor.nbytes for name, tensor in held.items() if name not in unread)
     return total
 

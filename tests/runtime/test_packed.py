@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 
 import tiny
 from eval import llama as eval_cli
+from eval.answers import answering
 from eval.metrics import divergence
 from export.solvers import rtn
 from runtime import generate as generate_cli
 from runtime.checkpoint.load import load_model
-from runtime.engine import EagerEngine
+from runtime.engine import EagerEngine, Engine
 from runtime.execution import Execution
 from runtime.host import host_engine
 from runtime.layers import weighted
@@ -62,7 +63,7 @@ def read_in_steps(engine, tokens):
 @given(
     outputs=st.sampled_from([16, 40, 80, 192]),
     inputs=st.sampled_from([64, 192, 512]),
-    tokens=st.sampled_from([1, 5, 40]),
+    tokens=st.sampled_from([1, 5, 200]),
     scattered=st.booleans(),
 )
 def test_a_packed_layer_gives_the_dequantized_product(grid, outputs, inputs, tokens, scattered):
@@ -82,6 +83,14 @@ def test_packed_kernels_add_little_kl(checkpoint, grid):
     expected, engine = decoder(tokens[None])[0], host_engine(decoder, Execution(kernels="packed"))
     assert sum(isinstance(layer, Packed) for layer in decoder.modules()) == 15
     assert divergence(expected, read_in_steps(engine, tokens.tolist())).mean() < MOST_KL
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("inputs", [96, 192, 256])
+def test_a_gpu_holds_only_the_nibbles_and_can_read_them_back(inputs):
+    weight = rtn.solve(torch.randn(48, inputs), Grid(4)).to(DEVICE)
+    layer = kernel_for(weight, DEVICE)(weight, None)
+    assert layer.codes is None and torch.equal(layer.unpack(slice(16, 64)), weight.codes[16:])
 
 
 def test_by_default_a_layer_that_no_kernel_fits_is_held_as_floats(checkpoint):
@@ -130,6 +139,15 @@ def test_an_import_generates_on_packed_kernels_and_is_scored_on_them_when_asked(
     assert exact["kl"] == 0 < packed["kl"] < MOST_KL
 
 
+def test_a_batch_is_written_on_packed_kernels_as_one_sequence_is(checkpoint):
+    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution()), [[0, 9, 30], [0, 77]]
+    alone, together = [[], []], [[], []]
+    for write, answers in ((Engine.write, alone), (EagerEngine.write, together)):
+        scripts = [answering(*pair, lambda ids: len(ids) == 4) for pair in zip(prompts, answers, strict=True)]
+        write(engine, scripts, [3, 2], 16, tiny.TOKENS)
+    assert alone == together and len(alone[0]) == 4
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "tpu"])
 def test_a_device_that_is_not_there_is_refused(checkpoint, command, device):
     status, _, error = command(generate_cli, checkpoint, "--prompt", "a", "--device", device)
@@ -140,7 +158,7 @@ def test_two_ranks_give_the_single_process_result(tmp_path, imported, command):
     """Three key-value heads and 260 rows do not divide evenly. `two_ranks.py` compares logits, then runs commands."""
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96, "intermediate_size": 384}
     source = tiny.write_checkpoint(tmp_path / "float", attention_bias=True, mlp_bias=True, **heads)
-    chat = [source, "--chat", "--prompt", "Hi", "--top_k", 5, "--max_new_tokens", 20, "--device", "cpu"]
+    chat = [source, "--chat", "--prompt", "Hello", "--top_k", 40, "--max_new_tokens", 20, "--device", "cpu"]
     scoring = [imported, "--max_seq_len", 32, "--limit", 2, "--json", "--device", "cpu"]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", Path(__file__).with_name("two_ranks.py")]
