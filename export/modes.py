@@ -11,6 +11,7 @@ class Scheme:
     backend: str | None  # None: weights only, saved as a checkpoint and not lowered
     group_size: int | None = None  # the default
     rare_share: float = 0.0  # of the 8-bit head's rows: those of the rarest tokens, which get 4 bits
+    floating: bool = False  # the codes are fp8
 
 
 SCHEMES = {
@@ -20,6 +21,7 @@ SCHEMES = {
     "8da8w": Scheme(8, "xnnpack"),
     "int4": Scheme(4, None),
     "int8": Scheme(8, None),
+    "fp8": Scheme(8, None, floating=True),
 }
 SOLVERS = ("hqq", "rtn", "gptq", "autoround")  # the first is the default
 

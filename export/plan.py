@@ -39,6 +39,7 @@ def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
     if recipe.group_size is None and (usual := recipe.scheme.group_size):
         group = None if any(layer.shape[1] % usual for layer in layers.values()) else usual
     plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, group))
+    plan |= dict.fromkeys(layers, Grid(8, floating=True)) if recipe.scheme.floating else {}
     plan[EMBEDDING] = Grid(recipe.embedding_bits, recipe.embedding_group)
     plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, group if recipe.head_bits == 4 else None)
     plan |= pinned(decoder, recipe)
