@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo test lint
+.PHONY: install demo runner test lint
 
 install: $(READY)
 
@@ -16,6 +16,10 @@ $(READY): requirements.lock pyproject.toml
 demo: $(READY)
 	$(BIN)/python -m export.llama -qmode 16a4w-hqq --max_seq_len 512 -o out/demo
 	$(BIN)/python -m runtime.generate out/demo --chat --prompt "What is the capital of France?" --max_new_tokens 24
+
+runner: $(READY)
+	$(BIN)/cmake -B build/host -DPython_EXECUTABLE=$(abspath $(BIN)/python)
+	$(BIN)/cmake --build build/host
 
 test: $(READY)
 	$(BIN)/python -m pytest -q

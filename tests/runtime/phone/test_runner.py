@@ -1,0 +1,143 @@
+"""The C++ runner, built here, on the real HTP emulator and the real XNNPACK."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import tiny
+from backends.qnn.lower import Compilation, build_program
+from runtime.generation import generate
+from runtime.qnn.engine import QnnEngine
+from runtime.qnn.sdk import library_folder
+from runtime.session import Runnable
+
+needs_libpython = pytest.mark.skipif(
+    not sysconfig.get_config_var("Py_ENABLE_SHARED"), reason="text and the llama:: kernels need a shared libpython"
+)
+
+
+@pytest.fixture
+def run(runner):
+    """Returns the finished process. Lists of ids are joined as the runner takes them."""
+
+    def start(*arguments):
+        words = [",".join(map(str, word)) if isinstance(word, list) else str(word) for word in arguments]
+        environment = os.environ | {"LD_LIBRARY_PATH": str(library_folder())}
+        return subprocess.run([runner, *words], capture_output=True, text=True, errors="replace", env=environment)
+
+    return start
+
+
+def result(process):
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def greedy(engine, prompt, count):
+    """Past stop tokens."""
+    engine.rewind()
+    tokens = [int(engine.feed(prompt)[-1].argmax())]
+    while len(tokens) < count and engine.position < engine.context:
+        tokens.append(int(engine.feed(tokens[-1:])[-1].argmax()))
+    return tokens
+
+
+def test_cpp_python_and_eager_give_the_same_greedy_tokens(bundle, run):
+    folder, manifest = bundle
+    compiled, eager = Runnable(str(folder)), Runnable(str(folder / "quantized"))
+    prompt = eager.tokenizer.encode_chat([{"role": "user", "content": "Say which runner is right. " * 2}])
+    process = run(folder / "emulator.pte", "--ids", prompt, "--stop", manifest["stop_tokens"], "--max_new_tokens", 12)
+    native = json.loads(process.stdout)  # nothing else is on stdout
+    assert len(prompt) > manifest["target"]["prefill_len"] and native["end"] == "limit"
+    for model in (compiled, eager):
+        with model.start() as engine:
+            assert list(generate(engine, model.tokenizer, prompt, 12)) == native["tokens"]
+    assert 0 < native["decode_model_s"] <= native["decode_s"]
+
+
+def test_a_window_and_a_16_bit_cache_match_python_wherever_the_prompt_ends(run, tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "num_attention_heads": 2}
+    model = tiny.quantized(tiny.write_checkpoint(tmp_path, "gemma3_text", **layers), 40, kv_bits=16, effort="none")
+    with Compilation(build_program(model, 16), "SM8650", tmp_path / "a.pte", shared_weights=False) as compilation:
+        compilation.wait()
+    with QnnEngine(tmp_path / "a.pte") as engine:
+        # One token; a padded chunk; a chunk and one token; a chunk that ends past C - N; no room for a chunk; all of C.
+        for length in (1, 9, 17, 30, 35, 40):
+            prompt = tiny.random_tokens(length, seed=length).tolist()
+            process = run(tmp_path / "a.pte", "--ids", prompt, "--stop", "", "--max-new-tokens", 12)
+            assert result(process)["tokens"] == greedy(engine, prompt, 12)
+            full = length + 11 > 40
+            assert result(process)["end"] == ("context" if full else "limit")
+            assert ("The context is full" in process.stderr) == full
+
+
+def test_any_stop_token_ends_the_answer(bundle, run):
+    arguments = bundle[0] / "emulator.pte", "--ids", [0, 40, 41], "--max_new_tokens", 6, "--stop"
+    tokens = result(run(*arguments, ""))["tokens"]
+    stopped = result(run(*arguments, [287, tokens[3]]))
+    assert (stopped["tokens"], stopped["end"]) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
+
+
+@needs_libpython
+def test_text_is_read_and_written_as_python_does(bundle, run):
+    folder, text = bundle[0], "Café, 'tea' & <|turn|>"
+    arguments = "--tokenizer", folder / "tokenizer.json", "--ids", [0], "--prompt", text, "--max_new_tokens", 8
+    process = run(folder / "emulator.pte", *arguments)
+    tokenizer, native = Runnable(str(folder)).tokenizer, result(process)
+    assert native["prompt"] == [0, *tokenizer.encode(text)]
+    assert process.stdout.rpartition("\n{")[0] == tokenizer.decode(native["tokens"])
+
+
+@pytest.fixture(scope="module")
+def toys(tmp_path_factory):
+    """Written in a child, since the llama:: operators are registered for a whole process."""
+    folder = tmp_path_factory.mktemp("toys")
+    subprocess.run([sys.executable, Path(__file__).with_name("toy_forward.py"), folder], check=True)
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+@needs_libpython
+@pytest.mark.parametrize("name", ["dynamic.pte", "static.pte"])
+def test_a_forward_method_gives_its_eager_tokens(toys, run, name):
+    folder, expected = toys
+    process = run(folder / name, "--ids", expected["prompt"], "--stop", "")
+    tokens = expected["tokens"]
+    assert (result(process)["tokens"], result(process)["end"]) == (tokens, "context") and len(set(tokens)) > 4
+    stopped = result(run(folder / name, "--ids", expected["prompt"]))
+    assert (stopped["tokens"], stopped["end"]) == (tokens[: tokens.index(expected["stop"]) + 1], "stop")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"llama::custom_sdpa", b"llama::absent_sdpa", "llama::absent_sdpa.out"),
+        (b"get_max_seq_len", b"get_nothing_new", "has neither"),
+    ],
+)
+def test_a_program_that_cannot_run_is_refused_by_name(toys, run, tmp_path, old, new, message):
+    (tmp_path / "a.pte").write_bytes((toys[0] / "static.pte").read_bytes().replace(old, new))
+    process = run(tmp_path / "a.pte", "--ids", 1)
+    assert process.returncode == 2 and message in process.stderr.partition("error: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("emulator.pte", ["--ids", [5] * 161], "161 tokens, but the context holds 160"),
+        ("emulator.pte", ["--ids", [5, 288]], "id 288"),
+        ("emulator.pte", ["--ids", "5,x"], "'x'"),
+        ("emulator.pte", ["--ids", 5, "--max_new_tokens", 0], "above 0"),
+        ("emulator.pte", ["--prompt", "Hello"], "needs --tokenizer"),
+        ("emulator.pte", [], "empty"),
+        ("manifest.json", ["--ids", 5], "Cannot open"),
+        ("absent.pte", ["--ids", 5], "not a file"),
+    ],
+)
+def test_bad_input_is_refused(bundle, run, name, arguments, message):
+    process = run(bundle[0] / name, *arguments)
+    assert (process.returncode, process.stdout) == (2, "") and message in process.stderr.partition("error: ")[2]
