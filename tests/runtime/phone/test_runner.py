@@ -8,9 +8,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 import tiny
-from backends.qnn.lower import Compilation, build_program
+from backends.qnn.lower import build_program, compile_program
 from runtime.generation import generate
 from runtime.qnn.engine import QnnEngine
 from runtime.qnn.sdk import library_folder
@@ -60,14 +61,23 @@ def test_cpp_python_and_eager_give_the_same_greedy_tokens(bundle, run):
     assert 0 < native["decode_model_s"] <= native["decode_s"]
 
 
-def test_a_window_and_a_16_bit_cache_match_python_wherever_the_prompt_ends(run, tmp_path):
-    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "num_attention_heads": 2}
-    model = tiny.quantized(tiny.write_checkpoint(tmp_path, "gemma3_text", **layers), 40, kv_bits=16, effort="none")
-    with Compilation(build_program(model, 16), "SM8650", tmp_path / "a.pte", shared_weights=False) as compilation:
-        compilation.wait()
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tiny.write_checkpoint(
+        tmp_path_factory.mktemp("gemma"), "gemma3_text", num_attention_heads=2, **tiny.WINDOWED
+    )
+    with torch.no_grad():
+        return tiny.quantized(folder, 40, kv_bits=16, effort="none")
+
+
+# One token; a padded chunk; a chunk and one token; a chunk that ends past C - N; no room for a chunk; all of C.
+@pytest.mark.parametrize(
+    ("prefill", "lengths"), [(16, [1, 9, 17, 30, 35, 40]), (1, [9, 35])], ids=["concat", "inplace"]
+)
+def test_shards_a_window_and_a_16_bit_cache_match_python(windowed, run, tmp_path, prefill, lengths):
+    compile_program(build_program(windowed, prefill, [range(1), range(1, 2)]), "SM8650", tmp_path / "a.pte")
     with QnnEngine(tmp_path / "a.pte") as engine:
-        # One token; a padded chunk; a chunk and one token; a chunk that ends past C - N; no room for a chunk; all of C.
-        for length in (1, 9, 17, 30, 35, 40):
+        for length in lengths:
             prompt = tiny.random_tokens(length, seed=length).tolist()
             process = run(tmp_path / "a.pte", "--ids", prompt, "--stop", "", "--max-new-tokens", 12)
             assert result(process)["tokens"] == greedy(engine, prompt, 12)
