@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime import bundle, cli
-from runtime.errors import HalfbyteError, Refusal
+from runtime.errors import HalfbyteError
 from runtime.phone import fit
 from runtime.phone.plan import Plan, make_plan
 
@@ -37,23 +37,18 @@ def command(args: argparse.Namespace) -> None:
     if not args.dry_run:
         plan.check_phone(args.soc_model)
 
+    from runtime.conversation import Conversation
     from runtime.phone.agreement import compare
     from runtime.session import Runnable
 
     model = Runnable(str(args.bundle / bundle.QUANTIZED), plan.manifest["context"])
-    tokenizer = model.tokenizer
-    if args.chat:
-        prompt = tokenizer.encode_chat([{"role": "user", "content": args.prompt}])
-    else:
-        prompt = tokenizer.prefix + tokenizer.encode(args.prompt)
-    if not 0 < len(prompt) <= model.context:
-        raise Refusal(f"The prompt has {len(prompt)} tokens. Give one of 1 to {model.context}.")
+    prompt = Conversation(model.tokenizer, model.context, args.chat).prompt(args.prompt)
     if args.dry_run:
         print(*script(plan, prompt, args.max_new_tokens), sep="\n")
         return
 
     result = run_on_phone(plan, prompt, args.max_new_tokens)
-    print(tokenizer.decode(result["tokens"]), *speeds(result), sep="\n", flush=True)
+    print(model.tokenizer.decode(result["tokens"]), *speeds(result), sep="\n", flush=True)
     with model.start() as eager:
         agreement = compare(eager, prompt, result["tokens"])
     print(

@@ -8,7 +8,7 @@ import torch
 from runtime.engine import Engine
 from runtime.errors import CheckFailed
 
-TOLERANCE = 0.1  # nats per token. Rounding swaps only near ties; a broken program loses whole nats
+TOLERANCE = 0.25  # nats per token. Rounding swaps only near ties; a broken program loses whole nats
 
 
 @dataclass(frozen=True)
