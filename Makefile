@@ -22,7 +22,7 @@ runner: $(READY)
 	$(BIN)/cmake --build build/host
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

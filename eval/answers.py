@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eval.metrics import Score, score
+from runtime import ranks
 from runtime.batch import Script
 from runtime.engine import EagerEngine, Engine
 from runtime.model import Model
@@ -67,6 +68,7 @@ def check_answers(model: Model, reference: Engine) -> Answers | None:
     engine, lengths = EagerEngine(model.decoder), [len(prompt) for prompt in prompts.values()]
     scripts = [answering(prompts[q], ids, lambda ids: ids[-1] in tokenizer.stop_ids) for q, ids in written.items()]
     engine.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
+    written = ranks.from_first(written)
     answers = [Answer(question, tokenizer.decode(ids), ends_in_loop(ids)) for question, ids in written.items()]
     windows = [prompts[question] + ids for question, ids in written.items()]
     return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))

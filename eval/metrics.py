@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runtime import ranks
 from runtime.engine import PIECE, Engine
 from runtime.progress import track
 
@@ -44,7 +45,8 @@ def score(
     Models are compared on the first `vocabulary` logits, since rows beyond the tokenizer's are padding.
     """
     count, loss, reference_loss, kl, agreed = 0, 0.0, 0.0, 0.0, 0
-    for index, window in enumerate(track(windows)):
+    whole = all(model.ranks == 1 for model in (engine, reference) if model)  # then each rank can score its own windows
+    for index, window in track(ranks.mine(list(enumerate(windows))) if whole else enumerate(windows)):
         for model in filter(None, (engine, reference)):
             model.rewind()
         for start in range(0, len(window) - 1, PIECE):
@@ -60,6 +62,9 @@ def score(
                     p, q = expected[rows, :vocabulary], logits[rows, :vocabulary].to(expected.device)
                     kl += divergence(p, q).sum().item()
                     agreed += int((p.argmax(-1) == q.argmax(-1)).sum())
+    if whole:
+        sums = zip(*ranks.gathered((count, loss, reference_loss, kl, agreed)), strict=True)
+        count, loss, reference_loss, kl, agreed = map(sum, sums)
     if reference is None:
         return Score(count, math.exp(loss / count))
     return Score(count, math.exp(loss / count), math.exp(reference_loss / count), kl / count, agreed / count)

@@ -1,5 +1,6 @@
 """The jobs of the commands, as functions. Options are the fields of `Recipe`."""
 
+import tempfile
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -11,10 +12,13 @@ from export import destination, pipeline
 from export.calibration import user_documents
 from export.recipe import Recipe
 from export.reuse import prepare
+from export.work import Work
+from runtime import ranks
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
 from runtime.engine import EagerEngine
 from runtime.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.layers import place
 from runtime.model import Model, fork
 from runtime.source import MetaFiles
 
@@ -32,7 +36,11 @@ def load(source: AnyPath | MetaFiles, max_seq_len: int | None = None) -> Model:
 def quantize(model: Model, recipe: Recipe | None = None) -> Model:
     """A quantized copy. The model's own context length is used, not the recipe's."""
     recipe, probe = recipe or Recipe(), windows(model.tokenizer, None, model.decoder.context, 1)[0]
-    return prepare(replace(model, decoder=fork(model.decoder)), recipe, user_documents(recipe), probe)
+    model = replace(model, decoder=fork(model.decoder))
+    # The result's codes stay mapped from files that are gone by then, so the system may page them out.
+    with ranks.joined(recipe.device) as device, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        place(model.decoder, device)
+        return prepare(model, recipe, user_documents(recipe), probe, Work(Path(folder)))
 
 
 def evaluate(

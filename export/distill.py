@@ -7,7 +7,8 @@ from torch import Tensor
 
 from export.gradients import backpropagate
 from export.precision import fast_dtype, fast_layers
-from export.trainable import Trainable, attach, detach
+from export.trainable import Trainable, attach
+from runtime import ranks
 from runtime.decoder import Decoder, Norm
 from runtime.layers import frozen, weighted
 from runtime.model import fork
@@ -23,13 +24,14 @@ WARM_UP = 8
 
 def distill(student: Decoder, teacher: Decoder, wanted: dict[str, Tensor], samples: Tensor, seed: int) -> Decoder:
     """A trained copy of `student`. `wanted` holds the values that its blocks' codes round, and is emptied."""
-    device = student.norm.weight.device
+    device = student.device
     dtype, student = fast_dtype(device), fork(student)
     layers = weighted(student)
     trainables = {}
     for name in list(wanted):
         if (start := layers[name].quantized) and start.grid.bits < 8:
-            trainables[name] = Trainable(start, wanted.pop(name).lerp(start.dequantize(), PULL), dtype)
+            start = start.to(device)
+            trainables[name] = Trainable(start, wanted.pop(name).to(device).lerp(start.dequantize(), PULL), dtype)
             attach(layers[name], trainables[name])
     norms = [module for module in student.modules() if isinstance(module, Norm)]
     for norm in norms:
@@ -37,30 +39,36 @@ def distill(student: Decoder, teacher: Decoder, wanted: dict[str, Tensor], sampl
     gains = [*(norm.weight for norm in norms), *(trainable.stretch for trainable in trainables.values())]
     groups = [{"params": gains, "lr": GAIN_RATE}, {"params": [t.latent for t in trainables.values()], "lr": CODE_RATE}]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-14, fused=True)
-    batches = samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))].split(BATCH)
+    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
+    batches = samples[order].split(max(BATCH, ranks.world()))
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / WARM_UP) * (1 + math.cos(math.pi * step / len(batches))) / 2
     )
     head, teacher_head = (model.lm_head.matrix().to(dtype) for model in (student, teacher))
-    for batch in track(batches):
-        tokens = batch.to(device)
+
+    def backward(tokens: Tensor) -> None:
         with fast_layers(device):
             with torch.no_grad():
                 expected = teacher.norm(teacher.hidden(tokens)).flatten(0, 1)
             with torch.enable_grad():
                 features = student.norm(student.hidden(tokens))
 
-        def slope(rows: slice, probabilities: Tensor, expected: Tensor = expected) -> Tensor:
+        def slope(rows: slice, probabilities: Tensor) -> Tensor:
             return probabilities - (expected[rows].to(dtype) @ teacher_head.T).softmax(-1, torch.float32)
 
         backpropagate(features, head, slope)
+
+    for batch in track(batches):
+        if len(share := ranks.mine(batch)):
+            backward(share.to(device))
+        ranks.sum_gradients(parameter for group in optimizer.param_groups for parameter in group["params"])
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
         for trainable in trainables.values():
             trainable.project()
     for name, trainable in trainables.items():
-        detach(layers[name], trainable.result())
+        layers[name].quantize(trainable.result())
     for norm in norms:
         norm.weight = frozen(norm.weight)
     return student

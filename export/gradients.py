@@ -6,13 +6,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from export.precision import fast_dtype, fast_layers
-from runtime.decoder import Decoder
-from runtime.layers import weighted
+from export.precision import BATCH_TOKENS, batched, fast_layers
+from export.transforms import Transformed
+from export.work import Work
+from runtime import ranks
+from runtime.decoder import Block, Decoder, View
+from runtime.hooks import watching
+from runtime.layers import densify, weighted
+from runtime.model import fork
 from runtime.progress import track
-from runtime.sampling import draw
+from runtime.sampling import pick
 
-BATCH_TOKENS = 1024
 LOGIT_ROWS = 128
 WIDEST = 4096
 TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times the mean
@@ -27,39 +31,69 @@ def backpropagate(features: Tensor, head: Tensor, slope: Callable[[slice, Tensor
     features.backward(torch.cat(parts).view_as(features).to(features.dtype))
 
 
-def output_hessians(decoder: Decoder, samples: Tensor, seed: int) -> dict[str, Tensor]:
-    """For each linear of the blocks, the Fisher information of its outputs, per token.
+def loss_gradient(decoder: Decoder, x: Tensor, chances: Tensor) -> Tensor:
+    """At the end of the stream, for labels that are drawn from the model's own predictions."""
 
-    A layer wider than WIDEST gets only the diagonal, so that the Hessians never outgrow the model.
-    """
-    device, generator = decoder.norm.weight.device, torch.Generator().manual_seed(seed)
-    layers = {f"layers.{name}": layer for name, layer in weighted(decoder.layers).items()}
-    widths = {name: layer.shape[0] for name, layer in layers.items()}
-    hessians = {name: torch.zeros([n, n] if n <= WIDEST else [n], device=device) for name, n in widths.items()}
-
-    def record(name: str, gradient: Tensor) -> None:
-        rows = gradient[:, 1:].flatten(0, 1)  # the first token is an attention sink, with a gradient unlike any other
-        energy = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square()
-        rows = rows * (TOKEN_CAP * energy.mean() / energy.clamp_min(1e-30)).clamp_max(1).sqrt().to(rows.dtype)
-        gram = rows.T @ rows if hessians[name].ndim == 2 else rows.float().square().sum(0)
-        hessians[name].add_(gram, alpha=1 / samples.numel())
-
-    def watch(name: str, _layer: object, _inputs: object, output: Tensor) -> None:
-        output.register_hook(partial(record, name))
-
-    def slope(_rows: slice, probabilities: Tensor) -> Tensor:
-        probabilities[torch.arange(len(probabilities)), draw(probabilities, generator)] -= 1
+    def slope(rows: slice, probabilities: Tensor) -> Tensor:
+        probabilities[torch.arange(len(probabilities)), pick(probabilities, chances.flatten()[rows])] -= 1
         return probabilities
 
-    hooks = [layer.register_forward_hook(partial(watch, name)) for name, layer in layers.items()]
-    hooks.append(decoder.embed_tokens.register_forward_hook(lambda _layer, _inputs, x: x.requires_grad_()))
-    head = decoder.lm_head.matrix().to(fast_dtype(device))
-    try:
-        for tokens in track(samples.split(max(1, BATCH_TOKENS // samples.shape[1]))):
-            with torch.enable_grad(), fast_layers(device):
-                features = decoder.norm(decoder.hidden(tokens.to(device)))
-            backpropagate(features, head, slope)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return hessians
+    with fast_layers(x.device):
+        head = decoder.lm_head.matrix()
+    with torch.enable_grad():
+        features = decoder.norm(x.requires_grad_())
+    backpropagate(features, head, slope)
+    assert x.grad is not None
+    return x.grad
+
+
+def backward(block: Block, inputs: Tensor, gradient: Tensor, view: View) -> tuple[dict[str, Tensor], Tensor]:
+    """Sums over tokens of each linear's output gradient times itself, and the gradient at the block's inputs.
+
+    A layer wider than WIDEST gets only the diagonal, so that the sums never outgrow the block.
+    """
+    widths = {name: layer.shape[0] for name, layer in weighted(block).items()}
+    sums = {name: inputs.new_zeros([n, n] if n <= WIDEST else [n]) for name, n in widths.items()}
+
+    def record(name: str, slope: Tensor) -> None:
+        rows = slope[:, 1:].flatten(0, 1)  # the first token is an attention sink, with a gradient unlike any other
+        energy = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square()
+        rows = rows * (TOKEN_CAP * energy.mean() / energy.clamp_min(1e-30)).clamp_max(1).sqrt().to(rows.dtype)
+        sums[name] += rows.T @ rows if sums[name].ndim == 2 else rows.float().square().sum(0)
+
+    def watch(name: str, output: Tensor) -> None:
+        output.register_hook(partial(record, name))
+
+    count, earlier = max(1, BATCH_TOKENS // inputs.shape[1]), []
+    with watching({layer: partial(watch, name) for name, layer in weighted(block).items()}):
+        for x, slope in zip(inputs.split(count), gradient.split(count), strict=True):
+            with torch.enable_grad(), fast_layers(x.device):
+                output = block(x.requires_grad_(), view)
+            earlier += torch.autograd.grad(output, x, slope)
+    return sums, torch.cat(earlier)
+
+
+def output_hessians(exact: Transformed, samples: Tensor, seed: int, work: Work) -> None:
+    """Saves, as "hessians-BLOCK", the Fisher information per token of each of that block's linears' outputs."""
+    source, device = exact.source, exact.source.device
+    blocks, tokens = list(source.blocks), ranks.mine(samples).to(device)
+    with fast_layers(device):
+        views = source.views(tokens.shape[1])
+    if not (waiting := [index for index in range(len(blocks)) if not work.has(f"hessians-{index}")]):
+        return
+    if not work.has(f"gradient-{len(waiting)}"):  # the way up keeps each block's inputs
+        waiting, x = list(range(len(blocks))), source.embed(tokens)
+        for index, block in enumerate(blocks):
+            work.save(f"inputs-{index}", x)
+            densify(block := fork(block))
+            x = batched(block, x, views[index])
+        chances = ranks.mine(torch.rand(samples.shape, generator=torch.Generator().manual_seed(seed))).to(device)
+        work.save(f"gradient-{len(blocks)}", exact.rotated(loss_gradient(source, x, chances)))
+    for index in track(reversed(waiting)):
+        inputs, gradient = (work.load(name).to(device) for name in (f"inputs-{index}", f"gradient-{index + 1}"))
+        sums, gradient = backward(exact.block(index), exact.rotated(inputs), gradient, views[index])
+        work.save(f"gradient-{index}", gradient)
+        work.save(f"hessians-{index}", {name: ranks.total(part) / samples.numel() for name, part in sums.items()})
+        if work.has(f"hessians-{index}"):
+            work.drop(f"inputs-{index}")
+            work.drop(f"gradient-{index + 1}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runtime import ranks
 from runtime.errors import HalfbyteError
 from runtime.products import linear
 
@@ -24,17 +25,19 @@ class Feedback:
     band: int  # this many consecutive channels are rounded at once
 
 
-def caps(rows: Tensor, cap: float) -> Tensor:
-    """Factors [tokens, 1] that shorten each row to at most `cap` times the median length."""
+def caps(rows: Tensor, cap: float) -> tuple[Tensor, int]:
+    """Factors [tokens, 1] that shorten each row to at most `cap` times the median, and how many rows all ranks have."""
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).float().clamp_min(1e-20)
-    return (cap * lengths.median() / lengths).clamp_max(1)
+    everywhere = torch.cat(ranks.gathered(lengths.cpu()))
+    return (cap * everywhere.median() / lengths).clamp_max(1), len(everywhere)
 
 
 def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The means over tokens of x x^T and of miss x^T, for inputs [tokens, in] and misses [tokens, any]."""
-    weights = caps(inputs, NORM_CAP) / len(inputs) ** 0.5
+    """The means over all ranks' tokens of x x^T and of miss x^T, for inputs [tokens, in] and misses [tokens, any]."""
+    weights, count = caps(inputs, NORM_CAP)
+    weights /= count**0.5
     if misses is not None:
-        misses = misses * (weights * caps(misses, MISS_CAP))
+        misses = misses * (weights * caps(misses, MISS_CAP)[0])
     width, half = inputs.shape[1], inputs.shape[1] // 2
     gram = torch.zeros(width, width, device=inputs.device)
     cross = None if misses is None else gram.new_zeros(misses.shape[1], width)
@@ -46,7 +49,7 @@ def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | Non
         if misses is not None and cross is not None:
             cross += linear(misses[rows].T.contiguous(), x)
     gram[half:, :half] = gram[:half, half:].T
-    return gram, cross
+    return ranks.total(gram), None if cross is None else ranks.total(cross)
 
 
 def damped(hessian: Tensor, damping: float) -> Tensor:
@@ -71,7 +74,8 @@ def pivot_order(hessian: Tensor) -> Tensor:
     while len(left) > size:
         now, later = hessian.diagonal().argsort(stable=True).split([size, len(left) - size])
         shared = torch.linalg.solve_triangular(cholesky(hessian[now][:, now]), hessian[now][:, later], upper=False)
-        hessian = hessian[later][:, later] - linear(shared.T.contiguous(), shared.T)
+        hessian = hessian[later[:, None], later]
+        hessian -= linear(shared.T.contiguous(), shared.T)
         chosen.append(left[now])
         left = left[later]
     return torch.cat([*chosen, left[hessian.diagonal().argsort(stable=True)]]).flip(0)
@@ -80,10 +84,10 @@ def pivot_order(hessian: Tensor) -> Tensor:
 def factor(hessian: Tensor, order: Tensor, band: int = 1) -> Feedback:
     """Write H = (I + U) D (I + U)^T, with U strictly upper triangular in blocks of `band` channels."""
     backward = order.flip(0)
-    upper = cholesky(hessian[backward][:, backward]).flip(0, 1)
+    upper = cholesky(hessian[backward[:, None], backward]).flip(0, 1)
     costs = upper.diagonal().square()
     if band == 1:
-        return Feedback(order, (upper / upper.diagonal()).triu_(1), costs[order.argsort()], band)
+        return Feedback(order, upper.div_(upper.diagonal().clone()).triu_(1), costs[order.argsort()], band)
     for start in range(0, len(upper), band):
         span = slice(start, start + band)
         pivot = upper[span, span].clone()

@@ -1,48 +1,51 @@
 """Quantizes a model block by block, fitting each layer to what the float model computes there.
 
 Two residual streams run side by side: the float model's, and that of the layers quantized so far.
-Before a layer is rounded, its weights are moved to cancel part of the gap between the two.
+Before a layer is rounded, its weights are moved to cancel part of the gap between the two. Each rank
+carries its share of the samples, and rounds its share of the layers.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from backends.bands import bands
+from export import alone
 from export.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
 from export.modes import EFFORTS
-from export.plan import EMBEDDING, HEAD, Plan, rare_share
-from export.precision import fast_layers
+from export.plan import HEAD, Plan, rare_share
+from export.precision import batched, fast_layers
 from export.recipe import Recipe
 from export.rounding import compensate
+from export.snapshots import CPU, Snapshot, restore, snapshot
 from export.solvers import SOLVERS
-from runtime.decoder import Block, Decoder, View
-from runtime.layers import Linear, weighted
+from export.transforms import Transformed
+from export.work import Work
+from runtime import ranks
+from runtime.decoder import Decoder, View
+from runtime.layers import Linear, Weighted, weighted
 from runtime.model import fork
 from runtime.products import linear
 from runtime.progress import track
 from runtime.weights import Grid, QuantizedWeight
 
-BATCH_TOKENS = 1024
 # A fit to few tokens learns their noise, and the residual stream carries that through every later layer.
 STREAM_SHARE = 0.5
 RIDGE, ROW_DAMPING, AT_TOKENS = 0.3, 0.2, 16384  # both shrink with the square root of the tokens
 BANDS = 24
 CHANCE_TOKENS = 512
+PROBE_ROWS = 32
 
 
 @dataclass
 class Solution:
+    """The tables are by layer."""
+
     decoder: Decoder
-    losses: dict[str, float] = field(default_factory=dict)  # each layer's share of the KL, as the Hessians predict it
-    wanted: dict[str, Tensor] = field(default_factory=dict)  # the values that the codes round, while tuning needs them
-
-
-def batched(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
-    with fast_layers(x.device):
-        return torch.cat([function(part, *arguments) for part in x.split(max(1, BATCH_TOKENS // x.shape[1]))])
+    losses: dict[str, float] = field(default_factory=dict)  # its share of the KL, as the Hessians predict it
+    probes: dict[str, Tensor] = field(default_factory=dict)  # a few of its float rows
+    wanted: dict[str, Tensor] = field(default_factory=dict)  # the values that its codes round, for distillation
 
 
 def refitted(matrix: Tensor, fit: Tensor | None) -> Tensor:
@@ -50,115 +53,146 @@ def refitted(matrix: Tensor, fit: Tensor | None) -> Tensor:
 
 
 class Pass:
-    """One pass over a model. `hessians` holds the output Hessians of the layers that have one."""
+    """One pass over a model. `gradients` holds each block's output Hessians, if they were measured."""
 
-    def __init__(self, reference: Decoder, plan: Plan, recipe: Recipe, hessians: dict[str, Tensor]) -> None:
-        self.reference, self.plan, self.recipe, self.hessians = reference, plan, recipe, hessians
+    def __init__(self, exact: Transformed, plan: Plan, recipe: Recipe, gradients: Work | None) -> None:
+        self.exact, self.plan, self.recipe, self.gradients = exact, plan, recipe, gradients
         self.solver, self.effort = SOLVERS[recipe.solver], EFFORTS[recipe.effort]
-        self.solution = Solution(fork(reference))
-        self.names = {layer: name for name, layer in weighted(self.solution.decoder).items()}
+        self.device = exact.source.device
 
     @torch.no_grad()
-    def run(self, samples: Tensor) -> Solution:
-        reference, decoder = self.reference, self.solution.decoder
+    def run(self, samples: Tensor, work: Work) -> Solution:
+        source, count = self.exact.source, self.exact.source.config.n_layers
         self.scarcity = (AT_TOKENS / samples.numel()) ** 0.5
-        tokens = samples.to(reference.norm.weight.device)
-        decoder.embed_tokens.quantize(self.solver.solve(reference.embed_tokens.weight, self.plan[EMBEDDING], None))
-        theirs, ours = reference.embed(tokens), decoder.embed(tokens)
-        with fast_layers(tokens.device):
-            views = reference.views(tokens.shape[1])
-        for exact, block, view in track(zip(reference.blocks, decoder.blocks, views, strict=True)):
-            theirs, ours = self.block(exact, block, theirs, ours, view)
-        self.head(decoder.lm_head, decoder.norm(ours), reference.norm(theirs))
-        return self.solution
+        solution = Solution(decoder := alone.start(self.exact, self.plan, self.solver, work))
+        with fast_layers(self.device):
+            views = source.views(samples.shape[1])
+        if not work.has("head"):
+            if done := next((index for index in range(count, 0, -1) if work.has(f"streams-{index}")), 0):
+                theirs, ours = (stream.to(self.device) for stream in work.load(f"streams-{done}"))
+            else:
+                tokens = ranks.mine(samples).to(self.device)
+                theirs, ours = self.exact.rotated(source.embed(tokens)), decoder.embed(tokens)
+            for index in track(range(done, count)):
+                solved, theirs, ours = self.block(index, theirs, ours, views[index])
+                work.save(f"block-{index}", solved)
+                work.save(f"streams-{index + 1}", (theirs, ours))
+                if work.has(f"streams-{index + 1}"):
+                    work.drop(f"streams-{index}")
+            work.save("head", self.head(decoder, decoder.norm(ours), self.exact.norm(theirs)))
+        restore(decoder.lm_head, work.load("head"))
+        for index, block in enumerate(decoder.blocks):
+            restore(block, solved := work.load(f"block-{index}"))
+            for table in ("losses", "probes", "wanted"):
+                getattr(solution, table).update({f"layers.{index}.{name}": x for name, x in solved[table].items()})
+        return solution
 
-    def block(self, exact: Block, block: Block, theirs: Tensor, ours: Tensor, view: View) -> tuple[Tensor, Tensor]:
+    def block(self, index: int, theirs: Tensor, ours: Tensor, view: View) -> tuple[Snapshot, Tensor, Tensor]:
         """Takes both streams before the block, and returns both after it."""
+        block = fork(exact := self.exact.block(index))
         attention, mlp, entering = block.self_attn, block.mlp, (ours, theirs)
+        self.names = {layer: name for name, layer in weighted(block).items()}
+        self.grids = {layer: self.plan[f"layers.{index}.{name}"] for layer, name in self.names.items()}
+        self.hessians = self.gradients.load(f"hessians-{index}") if self.gradients else {}
+        self.losses: dict[str, float] = {}
+        self.wanted: dict[Weighted, Tensor] = {}
         # A layer whose output is normalised cannot close the gap, so it aims at the float layer's output instead.
-        normalised = self.reference.config.family.out_norms
+        normalised = self.exact.source.config.family.out_norms
 
         expected, normed = batched(exact.input_layernorm, theirs), batched(block.input_layernorm, ours)
         self.readers([attention.q_proj, attention.k_proj, attention.v_proj], normed, expected)
         added = batched(exact.self_attn, expected, view)
         theirs = theirs + batched(exact.attention_out_norm, added)
-        added = self.writer(
-            attention.o_proj, batched(attention.mix, normed, view), added if normalised else theirs - ours
+        gap = added if normalised else theirs - ours
+        ours = ours + batched(
+            block.attention_out_norm, self.writer(attention.o_proj, batched(attention.mix, normed, view), gap)
         )
-        ours = ours + batched(block.attention_out_norm, added)
 
         expected = batched(exact.post_attention_layernorm, theirs)
         normed = batched(block.post_attention_layernorm, ours)
         self.readers([mlp.gate_proj, mlp.up_proj], normed, expected)
         added = batched(exact.mlp, expected)
         theirs = theirs + batched(exact.mlp_out_norm, added)
-        added = self.writer(mlp.down_proj, batched(mlp.mix, normed), added if normalised else theirs - ours)
-        ours = ours + batched(block.mlp_out_norm, added)
+        gap = added if normalised else theirs - ours
+        ours = ours + batched(block.mlp_out_norm, self.writer(mlp.down_proj, batched(mlp.mix, normed), gap))
 
         if self.solver.tune:
-            wanted = {layer: self.solution.wanted[self.names[layer]] for layer in weighted(block).values()}
             inputs = entering[0 if self.recipe.quantized_inputs else 1]
-            self.solver.tune(block, wanted, inputs, theirs, view, self.recipe)
+            self.solver.tune(block, self.wanted, inputs, theirs, view, self.recipe)
             ours = batched(block, entering[0], view)
-            if not self.effort.distill:
-                self.solution.wanted.clear()
-        return theirs, ours
+        matrices = {name: layer.weight for name, layer in weighted(exact).items()}
+        probes = {name: matrix[:: max(1, len(matrix) // PROBE_ROWS)].clone() for name, matrix in matrices.items()}
+        wanted = {self.names[layer]: matrix for layer, matrix in self.wanted.items() if self.effort.distill}
+        return snapshot(block) | {"losses": self.losses, "probes": probes, "wanted": wanted}, theirs, ours
 
     def readers(self, layers: list[Linear], inputs: Tensor, expected: Tensor) -> None:
         """Layers that read the stream learn to see the float model's inputs in ours."""
         columns, fit = self.statistics(inputs, expected - inputs)
-        for layer in layers:
-            self.round(layer, refitted(layer.weight, fit), columns)
-
-    def head(self, layer: Linear, inputs: Tensor, expected: Tensor) -> None:
-        """A reader too, but so tall that it is solved in bands of rows. The rarest tokens' bands may get 4 bits."""
-        (columns, fit), spans = self.statistics(inputs, expected - inputs), bands(layer.shape[0])
-        grids = [self.plan[HEAD]] * len(spans)
-        if share := rare_share(self.solution.decoder, self.recipe):
-            rows = expected.flatten(0, 1)
-            chances = layer(rows[:: -(-len(rows) // CHANCE_TOKENS)]).softmax(-1).mean(0)
-            for index in torch.stack([chances[span].sum() for span in spans]).argsort()[: int(share * len(spans))]:
-                grids[index] = Grid(4)
-        matrices = (refitted(layer.weight[span], fit) for span in spans)
-        parts = [self.solve(HEAD, matrix, grid, columns)[0] for matrix, grid in zip(matrices, grids, strict=True)]
-        layer.quantize(replace(QuantizedWeight.stacked(parts), grid=self.plan[HEAD]))
+        self.round({layer: refitted(layer.weight, fit) for layer in layers}, columns)
 
     def writer(self, layer: Linear, inputs: Tensor, gap: Tensor) -> Tensor:
         """A layer that writes to the stream learns to close the gap. Returns its outputs, once quantized."""
         columns, fit = self.statistics(inputs, gap - batched(layer, inputs))
-        self.round(layer, layer.weight if fit is None else layer.weight + STREAM_SHARE * fit.T, columns)
+        self.round({layer: layer.weight if fit is None else layer.weight + STREAM_SHARE * fit.T}, columns)
         return batched(layer, inputs)
+
+    def head(self, decoder: Decoder, inputs: Tensor, expected: Tensor) -> Snapshot:
+        """A reader too, but so tall that it is solved in bands of rows. The rarest tokens' bands may get 4 bits."""
+        (columns, fit), spans = self.statistics(inputs, expected - inputs), bands(decoder.config.vocab_size)
+        grids = [self.plan[HEAD]] * len(spans)
+        if share := rare_share(decoder, self.recipe):
+            rows = expected.flatten(0, 1)[:: 1 + expected.shape[:2].numel() // CHANCE_TOKENS | 1]
+            chances = torch.cat([linear(rows, self.exact.head(span)) for span in spans], 1).softmax(-1).mean(0)
+            chances = ranks.total(torch.stack([chances[span].sum() for span in spans]))
+            for index in chances.argsort()[: int(share * len(spans))]:
+                grids[index] = Grid(4)
+
+        def solve(index: int) -> QuantizedWeight:
+            return self.solve(refitted(self.exact.head(spans[index]), fit), grids[index], columns, None)[0].to(CPU)
+
+        whole = QuantizedWeight.stacked(ranks.spread(solve, range(len(spans))))
+        decoder.lm_head.quantize(replace(whole, grid=self.plan[HEAD]))
+        return snapshot(decoder.lm_head)
 
     def statistics(self, inputs: Tensor, misses: Tensor) -> tuple[Feedback, Tensor | None]:
         """The factored input Hessian, and the matrix for which `inputs @ fit` best predicts the misses."""
         gram, cross = moments(inputs.flatten(0, 1), misses.flatten(0, 1) if self.effort.refined else None)
-        hessian = damped(gram, self.recipe.damping)
-        order = pivot_order(hessian) if self.recipe.act_order else torch.arange(len(gram), device=gram.device)
         fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE * self.scarcity)))
-        return factor(hessian, order), fit
+        gram = damped(gram, self.recipe.damping)
+        order = pivot_order(gram) if self.recipe.act_order else torch.arange(len(gram), device=gram.device)
+        return factor(gram, order), fit
 
-    def round(self, layer: Linear, matrix: Tensor, columns: Feedback) -> None:
-        name = self.names[layer]
-        weight, wanted = self.solve(name, matrix, self.plan[name], columns)
-        layer.quantize(weight)
-        if self.solver.tune or self.effort.distill:
-            self.solution.wanted[name] = wanted
+    def round(self, matrices: dict[Linear, Tensor], columns: Feedback) -> None:
+        keeps = self.solver.tune or self.effort.distill
 
-    def solve(self, name: str, matrix: Tensor, grid: Grid, columns: Feedback) -> tuple[QuantizedWeight, Tensor]:
-        """The weight, and the values that its codes round."""
-        costs, rows, wanted = columns.costs / columns.costs.mean(), None, matrix
-        weight = self.solver.solve(matrix, grid, costs)
-        if self.effort.refined or self.solver.compensates:
-            outputs = self.hessians.get(name)
-            if outputs is not None and outputs.ndim == 2:
-                order = (outputs.diagonal() * weight.scales.mean(1).square()).argsort(descending=True, stable=True)
-                hessian = damped(outputs + ROW_DAMPING * self.scarcity * outputs.diagonal().diag(), 0)
-                rows = factor(hessian, order, -(-len(matrix) // BANDS))
-            weight, wanted = compensate(matrix, weight, columns, rows, self.recipe.block_size)
-            if grid.group_size and not self.recipe.static_groups:
-                again = self.solver.solve(wanted, grid, costs)
-                weight, wanted = compensate(matrix, again, columns, rows, self.recipe.block_size)
-            if outputs is not None:
-                error, row_costs = wanted - weight.dequantize(), rows.costs if rows else outputs
-                self.solution.losses[name] = (row_costs @ error.square() @ columns.costs).item() / 2
-        return weight, wanted
+        def solve(layer: Linear) -> tuple[QuantizedWeight, Tensor | None, float]:
+            outputs = self.hessians.get(self.names[layer])
+            outputs = None if outputs is None else outputs.to(self.device)
+            weight, wanted, loss = self.solve(matrices[layer], self.grids[layer], columns, outputs)
+            return weight, wanted if keeps else None, loss
+
+        for layer, (weight, wanted, loss) in zip(matrices, ranks.spread(solve, matrices), strict=True):
+            layer.quantize(weight.to(self.device))
+            self.losses[self.names[layer]] = loss
+            if wanted is not None:
+                self.wanted[layer] = wanted.to(self.device)
+
+    def solve(
+        self, matrix: Tensor, grid: Grid, columns: Feedback, outputs: Tensor | None
+    ) -> tuple[QuantizedWeight, Tensor, float]:
+        """The weight, the values that its codes round, and, given the output Hessian, its share of the KL."""
+        costs, rows = columns.costs / columns.costs.mean(), None
+        weight = self.solver(matrix, grid, costs)
+        if not (self.effort.refined or self.solver.compensates):
+            return weight, matrix, 0.0
+        if outputs is not None and outputs.ndim == 2:
+            order = (outputs.diagonal() * weight.scales.mean(1).square()).argsort(descending=True, stable=True)
+            hessian = damped(outputs + ROW_DAMPING * self.scarcity * outputs.diagonal().diag(), 0)
+            rows = factor(hessian, order, -(-len(matrix) // BANDS))
+        weight, wanted = compensate(matrix, weight, columns, rows, self.recipe.block_size)
+        if grid.group_size and not self.recipe.static_groups:
+            weight, wanted = compensate(matrix, self.solver(wanted, grid, costs), columns, rows, self.recipe.block_size)
+        if outputs is None:
+            return weight, wanted, 0.0
+        error = (wanted - weight.dequantize()).square_()
+        return weight, wanted, ((rows.costs if rows else outputs) @ error @ columns.costs).item() / 2

@@ -52,7 +52,9 @@ def command(args: argparse.Namespace) -> None:
     from export.pipeline import export
     from export.summary import print_summary
 
-    print_summary(*export(recipe))
+    folder, manifest = export(recipe)
+    if "files" in manifest:  # under torchrun, only the first rank has written any
+        print_summary(folder, manifest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

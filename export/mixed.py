@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from export.plan import EMBEDDING, HEAD, Plan, pinned, target_grid
 from export.recipe import Recipe
 from export.solvers import gptq
 from runtime.checkpoint.layout import stored_together
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
-from runtime.layers import Weighted, weighted
+from runtime.layers import weighted
 from runtime.weights import Grid
 
 BLOCK = 32
-PROBE_ROWS = 32
 ROUNDS = 4
 AIM = 0.95  # of the target, since each attempt lands a little off its prediction
 
@@ -26,9 +27,8 @@ class Promotion:
     cost: float  # bytes added
 
 
-def error(layer: Weighted, grid: Grid) -> float:
+def error(rows: Tensor, grid: Grid) -> float:
     """Only ratios between grids are used, so a few rows are enough."""
-    rows = layer.weight[:: max(1, layer.shape[0] // PROBE_ROWS)]
     return (gptq.solve(rows, grid).dequantize() - rows).square().sum().item() + 1e-30
 
 
@@ -37,7 +37,9 @@ def ladder(grid: Grid, inputs: int, recipe: Recipe) -> list[Grid]:
     return [grid, *([target_grid(recipe, 4, BLOCK)] if blocks else []), target_grid(recipe, 8, None)]
 
 
-def promotions(decoder: Decoder, plan: Plan, losses: dict[str, float], recipe: Recipe) -> list[Promotion]:
+def promotions(
+    decoder: Decoder, plan: Plan, losses: dict[str, float], probes: dict[str, Tensor], recipe: Recipe
+) -> list[Promotion]:
     """Every step up that a layer could take, best first."""
     fixed, layers, found = {EMBEDDING, HEAD, *pinned(decoder, recipe)}, weighted(decoder), []
     for name, layer in layers.items():
@@ -45,9 +47,9 @@ def promotions(decoder: Decoder, plan: Plan, losses: dict[str, float], recipe: R
         if name in fixed or plan[name].bits == 8 or name != members[0]:
             continue
         loss, size = sum(losses[member] for member in members), sum(plan[m].size(*layers[m].shape) for m in members)
-        per_error = loss / error(layer, plan[name])
+        per_error = loss / error(probes[name], plan[name])
         rungs = [
-            (grid, per_error * error(layer, grid), sum(grid.size(*layers[member].shape) for member in members))
+            (grid, per_error * error(probes[name], grid), sum(grid.size(*layers[member].shape) for member in members))
             for grid in ladder(plan[name], layer.shape[1], recipe)
         ]
         while higher := [

@@ -1,45 +1,51 @@
 """The whole job: checkpoint in, verified bundle out."""
 
+import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from importlib.metadata import version
+from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from backends.target import Target
+import torch
+
 from eval.tasks import TaskRun
 from eval.text import windows
-from export import destination, tokens
+from export import budget, destination
 from export.activations import cache_bits
 from export.calibration import user_documents
-from export.check import check
+from export.check import check, require
+from export.lowering import compile_files, verify_files
 from export.plan import bits_per_weight
 from export.recipe import Recipe
-from export.reuse import planned_grids, prepare
-from export.verify import script, verify
-from runtime import bundle
+from export.reuse import needs_solving, planned_grids, prepare
+from export.work import Work, code_digest, model_digest, workshop
+from runtime import bundle, ranks
 from runtime.checkpoint.load import load_model, open_checkpoint
-from runtime.errors import CheckFailed, Refusal
+from runtime.errors import HalfbyteError, Refusal
 from runtime.files import read_text
-from runtime.heap import release_freed_memory
-from runtime.layers import grids_of
+from runtime.layers import grids_of, place
 from runtime.model import Model
-from runtime.programs import open_program
-from runtime.progress import journal, stage
+from runtime.progress import journal, note, stage
 from runtime.source import canonical, to_json
 
 Manifest = dict[str, Any]
+RESUME = "The finished steps are kept. The same command goes on from them."
 
 
 def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
-    """Returns the bundle's folder and its manifest. Everything that can be refused is, before the work starts."""
+    """Returns the bundle's folder and its manifest. Everything that can be refused is, before the work starts.
+
+    Under torchrun, the first rank writes the bundle, and the others' manifests end with the check.
+    """
     began = time.perf_counter()
-    with journal() as times, ExitStack() as stack:
+    with ranks.joined(recipe.device) as device, journal() as times, ExitStack() as stack:
         with stage("Loading"):
-            folder = output_folder(recipe)
+            folder = ranks.from_first(output_folder(recipe))
             destination.check_replaceable(folder)
             documents = user_documents(recipe)
             tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
@@ -47,32 +53,52 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
                 tasks.load()
             if recipe.text:
                 read_text(recipe.text)
-            work = stack.enter_context(destination.staging(folder))
+            shop = stack.enter_context(workshop(folder))
             model = model or load(recipe)
-            if target := recipe.target if recipe.lowers else None:
-                target.require(model.decoder, planned_grids(model, recipe))
+            place(model.decoder, device)
             text = windows(model.tokenizer, recipe.text, model.decoder.context, None if tasks.names else recipe.limit)
+            grids = planned_grids(model, recipe)
+            if target := recipe.target if recipe.lowers else None:
+                target.require(model.decoder, grids)
+            estimate = budget.estimate(model.decoder, grids, recipe, needs_solving(model, recipe))
+            budget.require(estimate, device, shop.folder)
+            inputs = code_digest(), model_digest(model), recipe.solving, documents, device.type, ranks.world()
+            work = shop.part("model", *inputs)
+        note("Going on from the steps that an earlier run finished." if work.folder.exists() else str(estimate))
 
-        model = prepare(model, recipe, documents, text[0])
-        with stage("Saving"):
-            from runtime.checkpoint.save import save_model
-
-            save_model(model, work / bundle.QUANTIZED, recipe.save_format)
-            model.tokenizer.save(work)
-        manifest = describe(model, recipe)
+        stack.enter_context(explaining_stops())
+        model = prepare(model, recipe, documents, text[0], work)
+        tools = sorted(f"{each.name} {each.version}" for each in distributions()), os.environ.get("QNN_SDK_ROOT")
+        steps = work.part("bundle", asdict(recipe), text, tools, shared=False)
+        staged, manifest = steps.folder / "new", describe(model, recipe)
+        if ranks.rank() == 0:
+            steps.keep("saved", partial(save, model, recipe, staged))
         try:
-            result = check(model, text, tasks)
-            manifest["check"] = asdict(result)
-            result.require(recipe)
+            manifest["check"] = check(model, text, tasks, work)
+            if ranks.rank():
+                return folder, manifest
+            require(manifest["check"], recipe)
             if target:
-                lower(model, target, recipe, work, manifest)
-        except BaseException as error:
-            kept = keep_unfinished(work, folder, manifest)
-            error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
+                manifest["target"] = steps.keep("compiled", partial(compile_files, model, target, recipe, staged))
+                if recipe.verify:
+                    verify_files(model, target, staged, manifest)
+        except HalfbyteError as error:
+            if ranks.rank() == 0:
+                error.add_note(f"The quantized checkpoint is kept in {keep_unfinished(steps, folder, manifest)}.")
             raise
         manifest["seconds"] = times.seconds | {"Total": time.perf_counter() - began}
-        manifest = bundle.write_manifest(work, manifest)
-        return destination.publish(work, folder), manifest
+        return seal(steps, folder, manifest)
+
+
+@contextmanager
+def explaining_stops() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise Refusal(f"The GPU ran out of memory. Free some, or try --effort quick.\n{RESUME}") from error
+    except (OSError, KeyboardInterrupt) as error:
+        error.add_note(RESUME)
+        raise
 
 
 def load(recipe: Recipe) -> Model:
@@ -91,12 +117,31 @@ def output_folder(recipe: Recipe) -> Path:
     return destination.unused(Path(name).resolve())
 
 
-def keep_unfinished(work: Path, folder: Path, manifest: Manifest) -> Path:
+def save(model: Model, recipe: Recipe, staged: Path) -> None:
+    with stage("Saving"):
+        from runtime.checkpoint.save import save_model
+
+        shutil.rmtree(staged, ignore_errors=True)  # what a stopped run left half written
+        save_model(model, staged / bundle.QUANTIZED, recipe.save_format)
+        model.tokenizer.save(staged)
+
+
+def seal(steps: Work, folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:
+    """Move the staged files into place. The steps that wrote them are forgotten first."""
+    manifest = bundle.write_manifest(staged := steps.folder / "new", manifest)
+    for step in ("compiled", "saved"):
+        steps.drop(step)
+    return destination.publish(staged, folder), manifest
+
+
+def keep_unfinished(steps: Work, folder: Path, manifest: Manifest) -> Path:
     """Solving may have taken an hour. Keep its result, but not under the name of a good bundle."""
-    for program in work.glob("*.pte"):
+    steps.drop("compiled")
+    for program in steps.folder.glob("new/*.pte"):
         program.unlink()
-    bundle.write_manifest(work, manifest)
-    return destination.publish(work, destination.unused(folder.with_name(f"{folder.name}-unfinished")))
+    return (
+        seal(steps, destination.unused(folder.with_name(f"{folder.name}-unfinished")), manifest)[0] / bundle.QUANTIZED
+    )
 
 
 def describe(model: Model, recipe: Recipe) -> Manifest:
@@ -109,33 +154,3 @@ def describe(model: Model, recipe: Recipe) -> Manifest:
         "bits_per_weight": bits_per_weight(model.decoder, grids_of(model.decoder)),
         "cache_bits": cache_bits(model),
     }
-
-
-def lower(model: Model, target: Target, recipe: Recipe, work: Path, manifest: Manifest) -> None:
-    """Compile and verify, adding each figure to the manifest as it becomes known."""
-    with stage("Compiling"), ThreadPoolExecutor() as pool:
-        release_freed_memory()
-        mismatch = pool.submit(tokens.native_mismatch, work, model.tokenizer)
-        manifest["target"] = target.lower(model, work, recipe.verify) | {
-            "executorch_version": version("executorch"),
-            "runner_version": tokens.runner_version(model.tokenizer),
-            "tokenizer_file": tokens.native_file(model.tokenizer),
-            "tokenizer_mismatch": mismatch.result(),
-        }
-    size = (work / bundle.PHONE_PTE).stat().st_size / 1e6
-    if recipe.target_size and size > recipe.target_size:
-        raise CheckFailed(f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
-    if recipe.output_name and (alias := f"{recipe.output_name.removesuffix('.pte')}.pte") != bundle.PHONE_PTE:
-        shutil.copyfile(work / bundle.PHONE_PTE, work / alias)
-    if not recipe.verify:
-        return
-    ran = bundle.host_file(manifest)
-    text, calls = script(model, target.chunk(model.decoder.context))
-    with stage("Verifying"), open_program(work / ran, manifest) as engine:
-        verification = verify(model, engine, text, calls)
-    manifest["verification"] = {"ran": ran, **asdict(verification)}
-    if verification.failed:
-        with stage("Finding the cause"):
-            cause = target.locate(model, text, [span for spans in calls.values() for span in spans])
-        manifest["verification"]["cause"] = cause
-        verification.require(cause)

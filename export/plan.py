@@ -2,7 +2,10 @@
 
 from fnmatch import fnmatchcase
 
+from export.modes import EFFORTS
 from export.recipe import PIN, Recipe
+from export.solvers import SOLVERS
+from runtime import ranks
 from runtime.checkpoint.layout import stored_together
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
@@ -55,6 +58,16 @@ def rare_share(decoder: Decoder, recipe: Recipe) -> float:
     """How much of the head may drop to 4 bits. None of it does once the user has chosen its width, or a KL."""
     chosen = recipe.head_bits or recipe.target_kl or HEAD in pinned(decoder, recipe)
     return 0.0 if chosen or recipe.effort == "none" else recipe.scheme.rare_share
+
+
+def fitted_samples(plan: Plan, recipe: Recipe) -> int:
+    """How many samples the weights are fitted to. At 8 bits, rounding to nearest costs less than the activations do."""
+    effort = EFFORTS[recipe.effort]
+    fits = SOLVERS[recipe.solver].needs_data or (effort.refined and any(grid.bits < 8 for grid in plan.values()))
+    count = (recipe.calibration_samples or effort.samples) if fits else 0
+    if 0 < count < ranks.world():
+        raise Refusal(f"Each of the {ranks.world()} ranks needs a sample. Raise --calibration_samples.")
+    return count
 
 
 def weight_bytes(decoder: Decoder, plan: Plan) -> float:

@@ -1,6 +1,11 @@
 """Faster, coarser arithmetic for the passes that only gather statistics. No reported figure uses it."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
+
+BATCH_TOKENS = 1024
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -12,3 +17,9 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def fast_layers(device: torch.device) -> torch.autocast:
     """Run the decoder's layers in the fast type. The residual stream stays float32."""
     return torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16)
+
+
+def batched(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+    """`function` of samples [count, length, channels], a few at a time, in the fast type."""
+    with fast_layers(x.device):
+        return torch.cat([function(part, *arguments) for part in x.split(max(1, BATCH_TOKENS // x.shape[1]))])

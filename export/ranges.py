@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from runtime import ranks
 from runtime.decoder import Decoder
 from runtime.engine import PIECE, EagerEngine
 from runtime.hooks import watching
@@ -31,12 +32,13 @@ def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> d
     observers = {name: Observer() for name in found}
     engine = EagerEngine(decoder)
     with watching({tap: observers[name] for name, tap in found.items()}):
-        decoder(openings.to(decoder.norm.weight.device))
-        for sequence in track(sequences):
+        decoder(openings.to(decoder.device))
+        for sequence in track(ranks.mine(sequences)):
             engine.rewind()
             for start in range(0, len(sequence), PIECE):
                 engine.feed(sequence[start : start + PIECE])
-    return {name: (observer.low, observer.high) for name, observer in observers.items()}
+    seen = ranks.gathered(observers)
+    return {name: (min(each[name].low for each in seen), max(each[name].high for each in seen)) for name in found}
 
 
 @torch.no_grad()
@@ -49,5 +51,5 @@ def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
         found.append(sorted(channels[:-1].tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
 
     with watching({block.mlp.gated: look for block in decoder.blocks}):
-        decoder.hidden(samples.to(decoder.norm.weight.device))
-    return found
+        decoder.hidden(samples.to(decoder.device))
+    return ranks.from_first(found)

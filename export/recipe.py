@@ -1,7 +1,7 @@
 """Every option of an export, with its default. The command line is generated from this."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ class Recipe:
     output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
     output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
+    device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
     soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
     max_seq_len: int | None = option(
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
@@ -139,6 +140,13 @@ class Recipe:
     @property
     def has_prefill_graph(self) -> bool:
         return self.scheme.backend != "xnnpack" and self.kv_cache != "inplace"
+
+    @property
+    def solving(self) -> dict[str, Any]:
+        """The options that can change the quantized model."""
+        unrelated = ("model", "output_dir", "output_name", "save_format", "device")
+        names = [f.name for f in fields(self) if f.metadata["group"] != CHECKS and f.name not in unrelated]
+        return {name: getattr(self, name) for name in names}
 
     @property
     def lowers(self) -> bool:

@@ -4,15 +4,17 @@ import json
 from dataclasses import replace
 
 from export.activations import cache_bits, quantize_activations
+from export.alone import solve_tall
 from export.calibration import gather
 from export.plan import EMBEDDING, HEAD, Plan, base_plan
-from export.quantize import quantize
+from export.quantize import calibrate, quantize
 from export.recipe import WEIGHT_OPTIONS, Recipe
-from export.solvers import rtn
+from export.solvers import SOLVERS
 from export.userdata import Document
+from export.work import Work
 from runtime import activations
 from runtime.errors import Refusal
-from runtime.layers import densify, grids_of, quantized_weights, weighted
+from runtime.layers import grids_of, quantized_weights, weighted
 from runtime.model import Model
 from runtime.progress import note, stage
 from runtime.weights import Grid
@@ -33,9 +35,13 @@ def obstacle(model: Model, recipe: Recipe) -> str | None:
     return None
 
 
+def needs_solving(model: Model, recipe: Recipe) -> bool:
+    return not model.is_quantized or obstacle(model, recipe) is not None
+
+
 def planned_grids(model: Model, recipe: Recipe) -> Plan:
     """What `prepare` will give, short of the layers that mixed precision promotes."""
-    if not model.is_quantized or obstacle(model, recipe):
+    if needs_solving(model, recipe):
         return base_plan(model.decoder, recipe)
     return {name: Grid(8) if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
 
@@ -54,15 +60,14 @@ def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:
         )
 
 
-def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list[int]) -> Model:
+def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list[int], work: Work) -> Model:
     """The model, quantized for the recipe's target with the least work. It is changed in place."""
     if not model.is_quantized:
-        return quantize(model, recipe, documents, probe)
+        return quantize(model, recipe, documents, probe, work)
     if reason := obstacle(model, recipe):
         note(f"{reason}, so the weights must be solved again. The check's KL is what that costs.")
         activations.clear(model.decoder)
-        densify(model.decoder)
-        solved = quantize(model, recipe, documents, probe)
+        solved = quantize(model, recipe, documents, probe, work)
         return replace(solved, history=solved.history | {"solved_again": reason})
     check_nothing_is_ignored(model, recipe)
     if not (target := recipe.target):
@@ -70,11 +75,11 @@ def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list
         return model
     for layer in weighted(model.decoder).values():  # other tools leave the head and the embedding in float
         if layer.quantized is None:
-            layer.quantize(rtn.solve(layer.weight, Grid(8)))
+            solve_tall(layer, layer.matrix, Grid(8), SOLVERS["rtn"])
     usable = (recipe.kv_bits,) if recipe.kv_bits else (8, 16) if recipe.soc.has_wide_matmul else (8,)
     if target.dynamic:
         quantize_activations(model, None, recipe)
     elif cache_bits(model) not in usable or documents:
         with stage("Activation ranges"):
-            quantize_activations(model, gather(model, recipe, documents, 0), recipe)
+            calibrate(model, lambda: gather(model, recipe, documents, 0), recipe, work)
     return model

@@ -1,5 +1,6 @@
 """Has the model write its own calibration text, as prose, as code and in its chat template."""
 
+import math
 import random
 
 import torch
@@ -7,15 +8,21 @@ from torch import Tensor
 
 from export import prompts
 from export.precision import fast_dtype
-from runtime import activations
+from export.snapshots import CPU
+from export.solvers import rtn
+from runtime import activations, ranks
 from runtime.batch import Script, write_batch
-from runtime.layers import densify
+from runtime.decoder import Decoder
+from runtime.layers import DENSE_BYTES, dense_bytes, densify, slabs, weighted
 from runtime.model import Model, fork
-from runtime.sampling import draw
+from runtime.packed import pack
+from runtime.sampling import pick
 from runtime.tokenizer import Tokenizer
+from runtime.weights import Grid, QuantizedWeight
 
 KINDS = ("prose", "chat", "any", "prose", "code", "prose", "chat", "any")
-CACHE_BYTES = 2**30  # bounds the batch
+CACHE_BYTES = 2**31  # bounds the batch
+GPU_BYTES, GROUP = 6e9, 64
 
 
 def opening(kind: str, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
@@ -26,15 +33,41 @@ def opening(kind: str, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
     return tokenizer.prefix + tokenizer.encode(prompts.fill(prompts.CODE if kind == "code" else prompts.PROSE, rng))
 
 
-def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
-    """Tokens [count, length], sampled at temperature 1. A text that ends is followed by a new one."""
-    tokenizer, config = model.tokenizer, model.decoder.config
-    writer, dtype = fork(model.decoder), fast_dtype(model.decoder.norm.weight.device)
-    activations.clear(writer)
-    densify(writer, dtype)
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+def packs(decoder: Decoder) -> bool:
+    """A GPU writes far faster with weights that it holds. A model too big for that is rounded to 4 bits."""
+    return decoder.device.type == "cuda" and dense_bytes(decoder, fast_dtype(decoder.device)) > GPU_BYTES
 
-    def script(kind: str) -> Script:
+
+def writer_bytes(decoder: Decoder) -> float:
+    """What the writer holds on the device. On a CPU, a big model is converted as it is used."""
+    dense = dense_bytes(decoder, fast_dtype(decoder.device))
+    return dense / 3.4 if packs(decoder) else dense if decoder.device.type == "cuda" or dense <= DENSE_BYTES else 0
+
+
+def fast_writer(decoder: Decoder) -> Decoder:
+    writer, dtype = fork(decoder), fast_dtype(decoder.device)
+    activations.clear(writer)
+    if packs(decoder):
+        for layer in weighted(writer).values():
+            grid = Grid(8) if layer is writer.embed_tokens else Grid(4, math.gcd(layer.shape[1], GROUP))
+            parts = [rtn.solve(layer.matrix(rows), grid).to(CPU) for rows in slabs(layer.shape, decoder.device)]
+            layer.quantize(QuantizedWeight.stacked(parts))
+        pack(writer, decoder.device, dtype)
+    elif writer_bytes(decoder) == dense_bytes(decoder, dtype):
+        densify(writer, dtype)
+    return writer
+
+
+def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
+    """Tokens [count, length], sampled at temperature 1. A text that ends is followed by a new one.
+
+    Each row has its own random numbers, so it does not matter which rank or batch writes it.
+    """
+    tokenizer, config, writer = model.tokenizer, model.decoder.config, fast_writer(model.decoder)
+    chances = torch.rand(count, length, generator=torch.Generator().manual_seed(seed))
+
+    def script(row: int) -> Script:
+        kind, rng = KINDS[row % len(KINDS)], random.Random(f"{seed} {row}")
         while True:
             for token in opening(kind, tokenizer, rng):
                 drawn = yield token
@@ -43,10 +76,14 @@ def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
             if kind == "chat":
                 yield drawn
 
-    def choose(logits: Tensor) -> Tensor:
-        return draw(logits[:, : len(tokenizer)].softmax(-1, torch.float32), generator)
+    def write(rows: Tensor) -> Tensor:
+        columns = iter(chances[rows].T)
 
-    row_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * length * dtype.itemsize
-    batches = torch.arange(count).tensor_split(-(-count // max(1, CACHE_BYTES // row_bytes)))
-    scripts = ([script(KINDS[row % len(KINDS)]) for row in rows] for rows in batches)
-    return torch.cat([write_batch(writer, batch, [1] * len(batch), length, choose) for batch in scripts])
+        def choose(logits: Tensor) -> Tensor:
+            return pick(logits[:, : len(tokenizer)].softmax(-1, torch.float32), next(columns))
+
+        return write_batch(writer, [script(row) for row in rows.tolist()], [1] * len(rows), length, choose)
+
+    row_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * length * writer.norm.weight.itemsize
+    rounds = -(-count // (ranks.world() * max(1, CACHE_BYTES // row_bytes)))
+    return torch.cat(ranks.spread(write, torch.arange(count).tensor_split(min(count, rounds * ranks.world()))))

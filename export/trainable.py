@@ -56,9 +56,5 @@ class Trainable(nn.Module):
 
 
 def attach(layer: Weighted, trainable: Trainable) -> None:
-    layer.matrix = trainable.forward  # type: ignore[method-assign]
-
-
-def detach(layer: Weighted, weight: QuantizedWeight) -> None:
-    del layer.matrix
-    layer.quantize(weight)
+    """Until the layer is quantized again."""
+    layer.compute(lambda rows: trainable()[rows])

@@ -12,13 +12,13 @@ from runtime.taps import Encoding, taps
 def hide_padding(decoder: Decoder, tokens: int) -> None:
     """Make the model itself rule out the rows beyond the tokenizer's, as the compiled graph must."""
     if tokens < decoder.config.vocab_size:
-        decoder.padding = HidePadding(tokens, decoder.config.vocab_size).to(decoder.norm.weight.device)
+        decoder.padding = HidePadding(tokens, decoder.config.vocab_size).to(decoder.device)
 
 
 def set_spikes(decoder: Decoder, channels: Sequence[Sequence[int]]) -> None:
     """Give these MLP channels of each block a scale of their own. The float logits stay as they are."""
     for block, chosen in zip(decoder.blocks, channels, strict=True):
-        block.mlp.spikes = Spikes(chosen, decoder.config.hidden_dim).to(decoder.norm.weight.device) if chosen else None
+        block.mlp.spikes = Spikes(chosen, decoder.config.hidden_dim).to(decoder.device) if chosen else None
 
 
 def spikes(decoder: Decoder) -> list[list[int]]:

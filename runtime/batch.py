@@ -18,7 +18,7 @@ def write_batch(
     decoder: Decoder, scripts: Sequence[Script], prompts: Sequence[int], length: int, choose: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Tokens [rows, length]. Script i supplies its first `prompts[i]`, which are padded left and read at once."""
-    forced, device = max(prompts), decoder.norm.weight.device
+    forced, device = max(prompts), decoder.device
     pads = torch.tensor([forced - count for count in prompts], device=device) if min(prompts) < forced else None
     tokens = torch.zeros(len(scripts), length, dtype=torch.long)
     for row, (script, count) in enumerate(zip(scripts, prompts, strict=True)):

@@ -199,6 +199,10 @@ class Decoder(nn.Module):
     def blocks(self) -> Iterator[Block]:
         return (block for block in self.layers if isinstance(block, Block))
 
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_scale(self.embed_tokens(tokens))
 
@@ -212,7 +216,7 @@ class Decoder(nn.Module):
 
     def views(self, count: int, start: int = 0, pads: Tensor | None = None) -> list[View]:
         """Each layer's causal view of `count` tokens after `start` others. Row i opens with `pads[i]` of filler."""
-        device, dtype, window = self.norm.weight.device, self.norm.weight.dtype, self.config.window
+        device, dtype, window = self.device, self.norm.weight.dtype, self.config.window
         if torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
         hidden = torch.full((1, 1, count, start + count), -torch.inf, device=device)

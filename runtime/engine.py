@@ -14,7 +14,7 @@ from runtime.batch import Script, write_batch
 from runtime.cache import BufferCache
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
-from runtime.layers import Linear, densify
+from runtime.layers import DENSE_BYTES, Linear, dense_bytes, densify
 from runtime.model import fork
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
@@ -122,7 +122,7 @@ class EagerEngine(Engine):
 
     @property
     def device(self) -> torch.device:
-        return self.decoder.norm.weight.device
+        return self.decoder.device
 
     def run(self, tokens: Sequence[int]) -> Tensor:
         return self.finished(self.compute(tokens, slice(None)))
@@ -165,6 +165,7 @@ class EagerEngine(Engine):
 
     def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
         decoder = self.decoder
-        if any(isinstance(layer, Linear) and layer.quantized for layer in decoder.modules()):
+        resting = any(isinstance(layer, Linear) and not layer.at_hand for layer in decoder.modules())
+        if resting and dense_bytes(decoder, torch.float32) <= DENSE_BYTES:
             densify(decoder := fork(decoder))
         write_batch(decoder, scripts, prompts, length, lambda logits: logits[:, :vocabulary].argmax(-1))

@@ -3,18 +3,18 @@
 import torch
 
 from runtime import ranks
+from runtime.activations import are_rounded
 from runtime.decoder import Decoder
 from runtime.engine import EagerEngine
 from runtime.execution import Execution
 from runtime.layers import densify, quantized_weights, weighted
 from runtime.packed import Packed, pack
 from runtime.progress import note
-from runtime.taps import encodings
 
 
 def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     """The decoder is changed in place."""
-    device, kernels, rounds = ranks.choose_device(execution.device), execution.kernels, bool(encodings(decoder))
+    device, kernels, rounds = ranks.choose_device(execution.device), execution.kernels, are_rounded(decoder)
     gpu, parts = device.type == "cuda", 1 if rounds else ranks.world()
     if parts > 1:
         from torch.distributed.device_mesh import init_device_mesh

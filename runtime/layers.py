@@ -1,5 +1,7 @@
 """The layers that hold weights: float at first, and quantized once a solver has been over them."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,27 +10,61 @@ from runtime.products import linear
 from runtime.taps import Role, Tap
 from runtime.weights import Grid, QuantizedWeight
 
+ALL = slice(None)
+DENSE_BYTES = 2**30  # a copy of the weights that saves time is made only up to this size
+SLAB = {"cpu": 2**22, "cuda": 2**26}  # weights converted at once: what a CPU's cache holds, or 256 MB of a GPU
+
 
 class Weighted(nn.Module):
-    """A matrix that is either a float parameter or a `QuantizedWeight`, never both."""
+    """A matrix that is either a float parameter or a `QuantizedWeight`, never both.
+
+    It rests as it was stored, often in a mapped file, and is converted and sent to the device only while it is used.
+    """
+
+    like: Tensor  # empty; its device and type are those that the layer computes with
 
     def __init__(self, rows: int, columns: int, role: Role = Role.ACTIVATION) -> None:
         super().__init__()
         self.shape = rows, columns
         self.weight = nn.Parameter(torch.empty(rows, columns))
         self.quantized: QuantizedWeight | None = None
+        self.computed: Callable[[Tensor | slice], Tensor] | None = None
+        self.register_buffer("like", torch.empty(0, device="cpu"), persistent=False)
         self.out = Tap(role)
 
     def quantize(self, weight: QuantizedWeight) -> None:
         self.register_parameter("weight", None)
-        self.quantized = weight
-
-    def matrix(self) -> Tensor:
-        return self.weight if self.quantized is None else self.quantized.dequantize()
+        self.quantized, self.computed = weight, None
 
     def assign(self, matrix: Tensor) -> None:
         """Hold a new float matrix. The old one is not written to: it may be tied, shared or memory-mapped."""
-        self.weight, self.quantized = frozen(matrix), None
+        self.weight, self.quantized, self.computed = frozen(matrix), None, None
+
+    def compute(self, rows: Callable[[Tensor | slice], Tensor]) -> None:
+        """Have a function supply the rows that are asked for."""
+        self.register_parameter("weight", None)
+        self.computed = rows
+
+    @property
+    def at_hand(self) -> bool:
+        weight, like = self.weight, self.like
+        return weight is not None and weight.dtype == like.dtype and weight.device == like.device
+
+    def matrix(self, rows: Tensor | slice = ALL) -> Tensor:
+        if self.computed:
+            return self.computed(rows)
+        if rows is ALL and self.at_hand:
+            return self.weight
+        device = self.like.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else self.like.dtype
+        if self.quantized:
+            return self.quantized.rows(rows).to(device).dequantize().to(dtype)
+        return self.weight[rows.to(self.weight.device) if isinstance(rows, Tensor) else rows].to(device).to(dtype)
+
+
+def slabs(shape: Sequence[int], device: torch.device) -> list[slice]:
+    count = max(1, SLAB[device.type] // shape[1])
+    return [slice(start, start + count) for start in range(0, shape[0], count)]
 
 
 def per_token(x: Tensor) -> Tensor:
@@ -46,14 +82,21 @@ class Linear(Weighted):
         self.dynamic = False  # each token's inputs are rounded to 8 bits, over their own range
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.out(linear(per_token(x) if self.dynamic else x, self.matrix(), self.bias))
+        x, bias = per_token(x) if self.dynamic else x, self.bias
+        if self.at_hand or (torch.is_grad_enabled() and self.computed):
+            return self.out(linear(x, self.matrix(), bias))
+        parts = [
+            linear(x, self.matrix(rows), None if bias is None else bias[rows]) for rows in slabs(self.shape, x.device)
+        ]
+        return self.out(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
 
 
 class Embedding(Weighted):
     def forward(self, tokens: Tensor) -> Tensor:
-        if self.quantized is None:
+        if self.at_hand:
             return self.out(F.embedding(tokens, self.weight))
-        return self.out(self.quantized.dequantize(tokens.flatten()).unflatten(0, tokens.shape))
+        with torch.autocast(tokens.device.type, enabled=False):  # the residual stream keeps its precision
+            return self.out(self.matrix(tokens.flatten()).unflatten(0, tokens.shape))
 
 
 class Scale(nn.Module):
@@ -99,9 +142,27 @@ def grids_of(module: nn.Module) -> dict[str, Grid]:
 def densify(module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
     """Hold every weight as a float tensor of one type, so that a decode step does not unpack it again."""
     for layer in weighted(module).values():
-        layer.assign(layer.matrix().to(dtype))
+        layer.like = layer.like.to(dtype)
+        layer.assign(layer.matrix())
     for part in module.modules():
         if isinstance(part, Scale):
             part.to(dtype)
         for name, parameter in list(part.named_parameters(recurse=False)):
             setattr(part, name, frozen(parameter.to(dtype)))
+
+
+def dense_bytes(module: nn.Module, dtype: torch.dtype) -> int:
+    """The memory that `densify` would take, beyond what is held or mapped already."""
+    layers = weighted(module).values()
+    kept = [w for w in layers if w.weight is not None and (w.weight.dtype, w.weight.device) == (dtype, w.like.device)]
+    return sum(layer.shape[0] * layer.shape[1] for layer in layers if layer not in kept) * dtype.itemsize
+
+
+def place(module: nn.Module, device: torch.device) -> None:
+    """Compute on this device. All but the matrices move there."""
+    for part in module.modules():
+        for name, buffer in list(part.named_buffers(recurse=False)):
+            setattr(part, name, buffer.to(device))
+        for name, parameter in list(part.named_parameters(recurse=False)):
+            if not (isinstance(part, Weighted) and name == "weight"):
+                setattr(part, name, frozen(parameter.to(device)))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TypeVar
 
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from runtime.errors import Refusal
 
 T = TypeVar("T")
+U = TypeVar("U")
+Rows = TypeVar("Rows", torch.Tensor, list)
 
 
 def rank() -> int:
@@ -64,3 +66,36 @@ def from_first(value: T) -> T:
     if world() > 1:
         dist.broadcast_object_list(values)
     return values[0]
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * world()
+    if world() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over the ranks, in place."""
+    if world() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def mine(items: Rows) -> Rows:
+    """This rank's share. They are dealt out in turn."""
+    return items[rank() :: world()]
+
+
+def spread(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """`map`, with each item computed on one rank."""
+    listed = list(items)
+    shares = gathered([function(item) for item in mine(listed)])
+    return [shares[index % world()][index // world()] for index in range(len(listed))]
+
+
+def sum_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """A rank that had no share of the batch adds zeros."""
+    for parameter in parameters:
+        parameter.grad = total(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous())

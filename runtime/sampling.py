@@ -13,11 +13,15 @@ from torch import Tensor
 from runtime.errors import Refusal
 
 
-def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
-    """One index for each row. Inverting the running sum takes one random number a row, not one a token."""
+def pick(probabilities: Tensor, chances: Tensor) -> Tensor:
+    """One index for each row, given a uniform number for each. Inverting the running sum needs no more than that."""
     totals = probabilities.cumsum(-1)
-    targets = torch.rand(*totals.shape[:-1], 1, generator=generator).to(totals.device) * totals[..., -1:]
+    targets = chances[..., None].to(totals.device) * totals[..., -1:]
     return torch.searchsorted(totals, targets, right=True).squeeze(-1).clamp_max_(totals.shape[-1] - 1)
+
+
+def draw(probabilities: Tensor, generator: torch.Generator) -> Tensor:
+    return pick(probabilities, torch.rand(probabilities.shape[:-1], generator=generator))
 
 
 @dataclass(frozen=True)

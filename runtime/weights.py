@@ -107,6 +107,11 @@ class QuantizedWeight:
             codes = cls.nearest(codes.float(), grid, scales, zeros).codes
         return cls(grid, codes.contiguous(), scales, zeros, order)
 
+    def rows(self, rows: Tensor | slice) -> "QuantizedWeight":
+        rows = rows.to(self.codes.device) if isinstance(rows, Tensor) else rows
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return QuantizedWeight(self.grid, self.codes[rows], self.scales[rows], zeros, self.order)
+
     def to(self, device: torch.device) -> "QuantizedWeight":
         zeros, order = (part if part is None else part.to(device) for part in (self.zeros, self.order))
         return QuantizedWeight(self.grid, self.codes.to(device), self.scales.to(device), zeros, order)
@@ -118,11 +123,11 @@ class QuantizedWeight:
         codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
         return cls(parts[0].grid, codes, scales, torch.cat(zeros) if zeros else None, parts[0].order)
 
-    def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        steps = self.grid.grouped(self.codes[rows]).float()
+    def dequantize(self) -> Tensor:
+        steps = self.grid.grouped(self.codes).float()
         if self.zeros is not None:
-            steps -= self.zeros[rows][..., None]
-        matrix = steps.mul_(self.scales[rows][..., None]).flatten(1)
+            steps -= self.zeros[..., None]
+        matrix = steps.mul_(self.scales[..., None]).flatten(1)
         return matrix if self.order is None else matrix[:, self.order]
 
     @property

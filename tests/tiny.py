@@ -6,10 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from export.calibration import user_documents
-from export.quantize import quantize
-from export.recipe import Recipe
-from runtime.checkpoint.load import load_model
+from export import api, transforms
+from runtime.model import fork
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>"]
 TEMPLATE = (
@@ -120,8 +118,18 @@ def write_tasks(folder, count=6):
 
 def quantized(source, context=64, **options):
     """A model through the quantizer, with little calibration."""
-    recipe = Recipe(model=str(source), **{"effort": "quick", "calibration_samples": 16} | options)
-    return quantize(load_model(str(source), context), recipe, user_documents(recipe), random_tokens(context).tolist())
+    recipe = api.Recipe(model=str(source), **{"effort": "quick", "calibration_samples": 16} | options)
+    return api.quantize(api.load(source, context), recipe)
+
+
+def transformed(decoder, seed=0):
+    """The whole of the rewritten model, and what was done to it."""
+    exact = transforms.Transformed(decoder, transforms.choose(decoder, random_tokens(2, 16), seed))
+    whole = fork(decoder)
+    whole.layers, whole.norm = torch.nn.ModuleList(map(exact.block, range(len(whole.layers)))), exact.norm
+    whole.embed_tokens.assign(exact.embedding())
+    whole.lm_head.assign(exact.head())
+    return whole, exact.steps
 
 
 def kl_from(source, model):

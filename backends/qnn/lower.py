@@ -49,6 +49,7 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None)
         "logits_scale": float(logits.scales[0]),
         "logits_zero_point": logits.zero,
         **({"sliding_window": config.window} if config.window and takes_window_mask(decoder) else {}),
+        **({"eos_ids": list(model.tokenizer.stop_ids)} if model.tokenizer.stop_ids else {}),
         **{name: token for name, token in special.items() if token is not None},
     }
     return Program(graphs, {f"get_{name}": value for name, value in constants.items()}, shards)

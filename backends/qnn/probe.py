@@ -65,8 +65,8 @@ def first_divergence(model: Model, program: Program, soc: Soc, tokens: list[int]
         with watching(watchers):
             expected = eager.feed(tokens[start : start + len(logits)])
         compare("the head", logits[:, :vocabulary], expected[:, :vocabulary])
-    place = next((place for place, error in errors.items() if error > SOUND), None)
-    if place is None:
-        place = max(errors, key=errors.__getitem__)
-        return f"No one step is at fault; they differ most in {place}, by {errors[place]:.1%}."
-    return f"They first part in {place}, by {errors[place]:.1%}."
+    for place, error in errors.items():
+        if error > SOUND:
+            return f"They first part in {place}, by {error:.1%}."
+    place = max(errors, key=errors.__getitem__)
+    return f"No one step is at fault; they differ most in {place}, by {errors[place]:.1%}."

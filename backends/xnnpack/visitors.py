@@ -34,7 +34,7 @@ def operand(site: Site, item: Operand) -> Tensor:
     if isinstance(item, Tensor):
         return item
     name, data = (item.name, item.value.cpu().float().numpy()) if isinstance(item, Weight) else (str(item), [item])
-    return site.constant(name, lambda label: Tensor(label, np.shape(data), None, np.float32(data), "float32"))
+    return site.constant(name, lambda label: Tensor(label, np.shape(data), None, np.array(data, np.float32), "float32"))
 
 
 def filters(name: str, weight: QuantizedWeight) -> Tensor:
@@ -51,7 +51,7 @@ def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) ->
     rounded = site.constant(name, lambda label: site.graph.add("Convert", label, [x], x.shape, DYNAMIC))
     results = []
     for index, part in enumerate([quantized(weight)] if bias else by_width(quantized(weight))):
-        inputs = [rounded, filters(f"{weight.name}.{index}", part), *([bias] if bias else [])]
+        inputs: list[Operand] = [rounded, filters(f"{weight.name}.{index}", part), *([bias] if bias else [])]
         results.append(op(site, "FullyConnected", *inputs, step=f".{index}", shape=(*x.shape[:-1], len(part.codes))))
     return concatenate(site, results)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from export.solvers import autoround, gptq, hqq, rtn
+from runtime.layers import SLAB
 from runtime.weights import Grid, QuantizedWeight
 
 
@@ -15,6 +16,11 @@ class Solver:
     solve: Callable[[Tensor, Grid, Tensor | None], QuantizedWeight]
     compensates: bool = False  # rounds with error compensation, even at --effort none
     tune: Callable[..., None] | None = None  # then refines each block as a whole
+
+    def __call__(self, weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
+        """Rows are solved apart, so they are taken a few at a time: a search passes over them again and again."""
+        rows = max(1, SLAB[weight.device.type] // 8 // weight.shape[1])
+        return QuantizedWeight.stacked([self.solve(part, grid, costs) for part in weight.split(rows)])
 
     @property
     def needs_data(self) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from export.precision import fast_dtype, fast_layers
 from export.recipe import Recipe
-from export.trainable import Trainable, attach, detach
+from export.trainable import Trainable, attach
+from runtime import ranks
 from runtime.decoder import Block, View
 from runtime.layers import Weighted
 
@@ -38,16 +39,19 @@ def tune(
     for layer, rounding in roundings.items():
         attach(layer, rounding)
     rates = [1 / recipe.iterations if rate is None else rate for rate in (recipe.rounding_lr, recipe.scale_lr)]
-    generator = torch.Generator().manual_seed(recipe.seed)
+    generator, count = torch.Generator().manual_seed(recipe.seed), sum(ranks.gathered(len(inputs)))
     for step in range(recipe.iterations):
-        rows = torch.randperm(len(inputs), generator=generator)[:BATCH]
+        drawn = torch.randperm(count, generator=generator)[:BATCH]
+        rows = drawn[drawn % ranks.world() == ranks.rank()] // ranks.world()
         with torch.enable_grad():
             for rounding in roundings.values():
                 rounding.place()
-            with fast_layers(inputs.device):
-                error = block(inputs[rows], view) - targets[rows]
-            # The next norm divides by each token's size, and so does this loss; else the sink would be all of it.
-            (error.square().sum(-1) / targets[rows].square().sum(-1).clamp_min(1e-12)).mean().backward()
+            if len(rows):
+                with fast_layers(inputs.device):
+                    error = block(inputs[rows], view) - targets[rows]
+                # The next norm divides by each token's size, and so does this loss; else the sink would be all of it.
+                (error.square().sum(-1) / targets[rows].square().sum(-1).clamp_min(1e-12)).sum().backward()
+        ranks.sum_gradients(part for rounding in roundings.values() for part in (rounding.nudge, rounding.stretch))
         decay = 1 - step / recipe.iterations
         for rounding in roundings.values():
             for parameter, rate, centre in zip((rounding.nudge, rounding.stretch), rates, (0, 1), strict=True):
@@ -56,4 +60,4 @@ def tune(
                 parameter.grad = None
     for layer, rounding in roundings.items():
         rounding.place()
-        detach(layer, rounding.result())
+        layer.quantize(rounding.result())

@@ -6,6 +6,7 @@ from torch import Tensor
 from export.precision import fast_layers
 from export.transforms.balance import scale_outputs
 from runtime.decoder import Attention, Decoder, Norm
+from runtime.hooks import watching
 from runtime.layers import frozen
 
 
@@ -24,18 +25,14 @@ def scale_keys(attention: Attention, sizes: Tensor) -> None:
 
 
 @torch.no_grad()
-def balance_keys(decoder: Decoder, samples: Tensor) -> None:
-    """Give every RoPE pair the same greatest length. RoPE keeps a pair's length, so this holds at every position."""
+def key_sizes(decoder: Decoder, samples: Tensor) -> Tensor:
+    """Each RoPE pair's greatest length, [layers, K, D]. RoPE keeps a pair's length, so it holds at every position."""
     lengths = []
 
-    def measure(_tap: object, _inputs: object, keys: Tensor) -> None:
+    def measure(keys: Tensor) -> None:
         squares = keys.float().square()
         lengths.append((squares + decoder.config.rope.swap_halves(squares)).amax((0, 2)).sqrt().clamp_min(1e-20))
 
-    hooks = [block.self_attn.key.register_forward_hook(measure) for block in decoder.blocks]
-    with fast_layers(decoder.norm.weight.device):
-        decoder.hidden(samples.to(decoder.norm.weight.device))
-    for hook in hooks:
-        hook.remove()
-    for block, sizes in zip(decoder.blocks, lengths, strict=True):
-        scale_keys(block.self_attn, sizes)
+    with watching({block.self_attn.key: measure for block in decoder.blocks}), fast_layers(decoder.device):
+        decoder.hidden(samples.to(decoder.device))
+    return torch.stack(lengths)

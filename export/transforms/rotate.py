@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.transforms.norms import readers
-from runtime.decoder import Attention, Decoder
-from runtime.layers import Linear, frozen
+from runtime.decoder import Attention, Block, Decoder
+from runtime.layers import frozen
+from runtime.products import linear
 
 
 def random_rotation(size: int, generator: torch.Generator) -> Tensor:
@@ -19,7 +20,7 @@ def stream_rotation(decoder: Decoder, generator: torch.Generator) -> Tensor:
 
     The sink sets the range of the residual stream. Laid flat, it needs about a sixth of the range.
     """
-    config, device = decoder.config, decoder.norm.weight.device
+    config, device = decoder.config, decoder.device
     rotation = random_rotation(config.dim, generator).to(device)
     x = decoder.embed(torch.randint(config.vocab_size, (16, 1), generator=generator).to(device))
     firsts = []
@@ -31,19 +32,15 @@ def stream_rotation(decoder: Decoder, generator: torch.Generator) -> Tensor:
     return rotation - 2 * torch.outer(rotation @ mirror, mirror)
 
 
-def writers(decoder: Decoder) -> list[Linear]:
-    """The linears whose output is added to the residual stream."""
-    return [linear for block in decoder.blocks for linear in (block.self_attn.o_proj, block.mlp.down_proj)]
-
-
-def rotate_stream(decoder: Decoder, rotation: Tensor) -> None:
+def rotate_stream(block: Block, rotation: Tensor) -> None:
     """Make the residual stream `x @ rotation`. The norms must have been folded."""
-    for layer in [decoder.embed_tokens, *(linear for _, linears in readers(decoder) for linear in linears)]:
-        layer.assign(layer.weight @ rotation)
-    for linear in writers(decoder):
-        linear.assign(rotation.T @ linear.weight)
-        if linear.bias is not None:
-            linear.bias = frozen(linear.bias @ rotation)
+    inverse = rotation.T.contiguous()
+    for reader in (layer for _, layers in readers(block) for layer in layers):
+        reader.assign(linear(reader.weight, inverse))
+    for writer in (block.self_attn.o_proj, block.mlp.down_proj):
+        writer.assign(linear(inverse, writer.weight.T))
+        if writer.bias is not None:
+            writer.bias = frozen(writer.bias @ rotation)
 
 
 def mix_values(attention: Attention, bases: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Converts between the decoder's tensors and those that each family's checkpoints store."""
 
 import re
-from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from runtime.weights import QuantizedWeight
 
 State = dict[str, Tensor | QuantizedWeight]
 
+MAPPED = (torch.bfloat16, torch.float16, torch.float32)  # matrices of these types stay in their file
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # Stored name: the decoder's. Everywhere else, post_attention_layernorm is the norm before the MLP.
 OUT_NORMS = {
@@ -35,9 +36,7 @@ def stored_together(config: ModelConfig, name: str) -> list[str]:
 def split(value: Tensor | QuantizedWeight, sizes: list[int]) -> list[Tensor] | list[QuantizedWeight]:
     if isinstance(value, Tensor):
         return list(value.split(sizes))
-    zeros = [None] * len(sizes) if value.zeros is None else value.zeros.split(sizes)
-    parts = zip(value.codes.split(sizes), value.scales.split(sizes), zeros, strict=True)
-    return [replace(value, codes=codes, scales=scales, zeros=zero) for codes, scales, zero in parts]
+    return [value.rows(slice(*edges)) for edges in pairwise([0, *accumulate(sizes)])]
 
 
 def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
@@ -50,7 +49,7 @@ def from_stored(config: ModelConfig, stored: State) -> State:
     sizes, state = {"qkv_proj": [q, kv, kv], "gate_up_proj": [config.hidden_dim] * 2}, State()
     for key, value in stored.items():
         name = renamed(key.removeprefix("model."), OUT_NORMS if config.family.out_norms else {})
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and not (value.ndim == 2 and value.dtype in MAPPED):
             value = value.float() + config.family.norm_offset if name.endswith("norm.weight") else value.float()
         if fused := re.search("|".join(FUSED), name):
             if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes[fused[0]]):
@@ -72,6 +71,7 @@ def to_stored(config: ModelConfig, state: State) -> State:
         if key not in stored:
             parts = [state[f"{member}.{kind}"] for member in stored_together(config, module)]
             value = join(parts) if len(parts) > 1 else parts[0]
-            is_gain = isinstance(value, Tensor) and name.endswith("norm.weight")
-            stored[key] = value - config.family.norm_offset if isinstance(value, Tensor) and is_gain else value
+            if isinstance(value, Tensor) and name.endswith("norm.weight"):
+                value = value - config.family.norm_offset
+            stored[key] = value
     return stored

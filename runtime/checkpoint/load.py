@@ -35,7 +35,7 @@ def choose_context(checkpoint: Checkpoint, wanted: int | None) -> int:
 
 
 def load_model(source: Source, context: int | None = None, opened: Checkpoint | None = None) -> Model:
-    """Open a model in float32, for sequences of up to `context` tokens."""
+    """Open a model that computes in float32 on the CPU, for sequences of up to `context` tokens."""
     checkpoint = opened or open_checkpoint(source)
     config, context = parse_config(checkpoint.settings), choose_context(checkpoint, context)
     tokenizer = replace(checkpoint.tokenizer, rows=config.vocab_size)
@@ -98,7 +98,7 @@ def assemble(config: ModelConfig, context: int, state: layout.State) -> Decoder:
             raise Refusal(f"The checkpoint has {name}, for which config.json has no place.")
         if (shape := (value if isinstance(value, Tensor) else value.codes).shape) != wanted[name].shape:
             raise Refusal(f"{name} has shape {list(shape)}, but config.json says {list(wanted[name].shape)}.")
-        if not tensor.sum().isfinite():
+        if not torch.stack(tensor.aminmax()).isfinite().all():
             raise Refusal(f"{name} holds NaN or infinity. The checkpoint is damaged.")
         if isinstance(value, Tensor):
             floats[name] = value

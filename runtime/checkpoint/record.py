@@ -4,7 +4,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from runtime.activations import hide_padding, set_dynamic, set_encodings, set_spikes, spikes
+from runtime.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spikes
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.files import read_versioned, write_json
@@ -16,16 +16,13 @@ RECORD = "activation_ranges.json"
 FORMAT_VERSION = 1
 
 
+def activations(decoder: Decoder) -> dict[str, Any]:
+    ranges = {name: astuple(encoding) for name, encoding in encodings(decoder).items()}
+    return {"context": decoder.context, "spikes": spikes(decoder), "ranges": ranges, "dynamic": decoder.lm_head.dynamic}
+
+
 def write(folder: Path, model: Model) -> None:
-    ranges = {name: astuple(encoding) for name, encoding in encodings(model.decoder).items()}
-    content = {
-        "origin": to_json(model.origin),
-        "context": model.decoder.context,
-        "history": model.history,
-        "spikes": spikes(model.decoder),
-        "ranges": ranges,
-        "dynamic": model.decoder.lm_head.dynamic,
-    }
+    content = {"origin": to_json(model.origin), "history": model.history, **activations(model.decoder)}
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
 
@@ -42,6 +39,7 @@ def calibrated_context(folder: Path | None) -> int | None:
 
 def restore_ranges(record: dict[str, Any], decoder: Decoder, tokens: int) -> None:
     """Round activations as they were checked, unless the decoder's context is longer than they hold for."""
+    clear(decoder)
     if record.get("dynamic"):
         hide_padding(decoder, tokens)
         set_dynamic(decoder, True)

@@ -2,21 +2,21 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from runtime.checkpoint import compressed, layout, record
 from runtime.checkpoint.load import FLOAT_COPY, load_origin
-from runtime.decoder import Norm
 from runtime.errors import Refusal
 from runtime.files import write_json
-from runtime.layers import frozen, quantized_weights
+from runtime.layers import quantized_weights
 from runtime.model import Model
 from runtime.weights import QuantizedWeight
 
 
 def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
-    decoder, offset = model.decoder, model.decoder.config.family.norm_offset
+    decoder = model.decoder
     quantized = quantized_weights(decoder)
     if any(weight.order is not None for weight in quantized.values()):
         raise Refusal("compressed-tensors cannot store the scattered groups of desc_act. Quantize the model again.")
@@ -25,9 +25,6 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
         if (original := load_origin(model)) is None:
             raise Refusal("--save-format fake keeps the float weights, and this checkpoint's were not found.")
         save_model(original, folder / FLOAT_COPY)
-    for norm in decoder.modules():
-        if isinstance(norm, Norm):  # take the gain's rounding error now, so that the model in memory is the one saved
-            norm.weight = frozen(norm.weight - offset + offset)
 
     state = {**decoder.state_dict(), **{f"{name}.weight": weight for name, weight in quantized.items()}}
     stored = layout.to_stored(decoder.config, state)
@@ -42,8 +39,10 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
         record.write(folder, model)
     if "lm_head.weight" in tensors:  # safetensors refuses tensors that share memory, as a tied head does
         tensors["lm_head.weight"] = tensors["lm_head.weight"].clone()
-    save_file(
-        {name: t.cpu().contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"Cannot write to {folder}: {error}") from error
     write_json(folder / "config.json", config)
     model.tokenizer.save(folder)

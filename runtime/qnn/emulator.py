@@ -70,7 +70,8 @@ def load(path: Path) -> InPlace | Concat:
 def describe(path: Path) -> tuple[int, int, float, int]:
     """The prefill length, the context length, and the scale and zero point of the logits."""
     emulator = load(path)
-    return emulator.chunk, emulator.context, *emulator.logits_encoding
+    scale, zero = emulator.logits_encoding
+    return emulator.chunk, emulator.context, scale, zero
 
 
 def step(path: Path, tokens: list[int], start: int) -> list[np.ndarray]:

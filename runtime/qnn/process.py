@@ -55,6 +55,8 @@ class QnnProcess:
             status = self.child.wait()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise HalfbyteError(f"The QNN library stopped ({cause}). {self.complaint()}") from None
+        if isinstance(value, OSError):
+            raise value
         if isinstance(value, HalfbyteError):
             raise type(value)(f"{value} {self.complaint()}")
         return value
@@ -97,7 +99,7 @@ def serve() -> None:
         function, args = pickle.load(sys.stdin.buffer)
         try:
             value = resolve_name(function)(*args)
-        except HalfbyteError as error:
+        except (HalfbyteError, OSError) as error:
             value = error
         except Exception as error:
             traceback.print_exc()

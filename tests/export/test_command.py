@@ -20,7 +20,7 @@ def test_a_whole_run_is_calm_and_ends_with_what_the_phone_needs(checkpoint, tmp_
     arguments = [sys.executable, "-m", "export.llama", "--model", checkpoint, "-qmode", "16a4w-hqq", *map(str, FAST)]
     run = subprocess.run([*arguments, "-o", tmp_path / "out"], capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
-    assert all(line.endswith(" s") for line in run.stderr.splitlines()), run.stderr
+    assert all(line.endswith(" s") or line.startswith("Estimate: ") for line in run.stderr.splitlines()), run.stderr
     for fact in ("Perplexity", "on the emulator", "model.pte", "SM8650", "QNN runtime 2.53", "Longest prompt"):
         assert fact in run.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
@@ -37,6 +37,7 @@ def test_the_manifest_lists_and_hashes_every_file(bundle):
 
 def test_a_model_past_the_limit_is_not_lowered_and_its_weights_are_kept(checkpoint, tmp_path, command):
     status, _, error = command(cli, "--model", checkpoint, *FAST, "--max-kl", 0.0001, "-o", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out-unfinished"]
     assert status == 1 and "-G 32" in error and "out-unfinished" in error
     assert not (tmp_path / "out").exists() and not list(tmp_path.rglob("*.pte"))
     assert load_model(str(tmp_path / "out-unfinished" / "quantized"), 64).is_quantized

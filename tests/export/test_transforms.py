@@ -2,26 +2,16 @@ import pytest
 import torch
 
 import tiny
-from export.transforms import transform
 from export.transforms.balance import balance_columns, balance_values
-from export.transforms.keys import balance_keys
-from export.transforms.norms import fold_norms, untie
-from export.transforms.rotate import rotate_stream, stream_rotation
+from export.transforms.keys import scale_keys
+from export.transforms.norms import fold_norms
 from runtime.checkpoint.load import load_model
-
-
-def rotate(decoder):
-    fold_norms(decoder)
-    rotate_stream(decoder, stream_rotation(decoder, torch.Generator().manual_seed(0)))
-
 
 TRANSFORMS = {
     "fold norms": fold_norms,
-    "rotate the stream": rotate,
-    "balance values": lambda decoder: balance_values(decoder, torch.Generator().manual_seed(0)),
+    "balance values": lambda block: balance_values(block.self_attn, torch.linalg.qr(torch.randn(2, 32, 32)).Q),
     "balance columns": balance_columns,
-    "balance keys": lambda decoder: balance_keys(decoder, tiny.random_tokens(2, 16)),
-    "all": lambda decoder: transform(decoder, seed=1),
+    "balance keys": lambda block: scale_keys(block.self_attn, (torch.rand(2, 16) + 0.1).repeat(1, 2)),
 }
 
 
@@ -35,22 +25,23 @@ def tied(tmp_path_factory):
 def test_a_transform_changes_the_weights_and_keeps_the_logits(name, tied):
     decoder, tokens = load_model(tied, 64).decoder, tiny.random_tokens(2, 64)
     before = {key: tensor.clone() for key, tensor in decoder.state_dict().items()}
-    TRANSFORMS[name](decoder)
+    TRANSFORMS[name](decoder.layers[1])
     torch.testing.assert_close(decoder(tokens), tiny.transformers_logits(tied, tokens), atol=2e-4, rtol=0)
     assert any(not torch.allclose(tensor, before[key]) for key, tensor in decoder.state_dict().items())
 
 
-def test_untying_gives_the_head_its_own_weights(tied):
-    decoder = load_model(tied, 64).decoder
-    assert decoder.lm_head.weight.data_ptr() == decoder.embed_tokens.weight.data_ptr()
-    untie(decoder)
-    assert decoder.lm_head.weight.data_ptr() != decoder.embed_tokens.weight.data_ptr()
-    assert torch.equal(decoder.lm_head.weight, decoder.embed_tokens.weight)
+def test_all_together_keep_the_logits_of_a_tied_model_and_leave_the_source_alone(tied):
+    source, tokens = load_model(tied, 64).decoder, tiny.random_tokens(2, 64)
+    before = {key: tensor.clone() for key, tensor in source.state_dict().items()}
+    whole, _ = tiny.transformed(source, seed=1)
+    torch.testing.assert_close(whole(tokens), tiny.transformers_logits(tied, tokens), atol=2e-4, rtol=0)
+    assert not torch.allclose(whole.lm_head.weight, whole.embed_tokens.weight)
+    assert not torch.allclose(whole.embed_tokens.weight, source.embed_tokens.weight)
+    assert all(torch.equal(tensor, before[key]) for key, tensor in source.state_dict().items())
 
 
 def test_the_rotation_lays_the_sink_flat(checkpoint):
     decoder = load_model(checkpoint, 64).decoder
     decoder.layers[0].mlp.down_proj.bias[7] = 5000
-    rotate(decoder)
-    sink = decoder.hidden(tiny.random_tokens(1, 1))
+    sink = tiny.transformed(decoder)[0].hidden(tiny.random_tokens(1, 1))
     assert sink.abs().max() < 1.05 * sink.abs().min()

@@ -8,8 +8,6 @@ import transformers
 
 import tiny
 from export import api
-from export.transforms import transform
-from export.transforms.keys import balance_keys
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e3, "partial_rotary_factor": 0.75}
@@ -49,8 +47,7 @@ def folder(request, tmp_path_factory):
 def test_float_logits_are_those_of_transformers_before_and_after_the_transforms(folder):
     decoder, expected = api.load(folder, 64).decoder, tiny.transformers_logits(folder, TOKENS)
     torch.testing.assert_close(decoder(TOKENS), expected, atol=1e-4, rtol=0)
-    done = transform(decoder, seed=0)
-    balance_keys(decoder, TOKENS)
+    decoder, done = tiny.transformed(decoder)
     torch.testing.assert_close(decoder(TOKENS), expected, atol=3e-4, rtol=0)
     assert any("skipped" in step for step in done) == decoder.config.family.out_norms
 
