@@ -1,35 +1,60 @@
 """Two CPU ranks on loopback give what one process gives."""
 
+import multiprocessing
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 import tiny
-from eval.metrics import divergence
 from export import llama
 from runtime.bundle import read_manifest
 from runtime.checkpoint.load import load_model
+from runtime.checkpoint.save import save_model
+from runtime.layers import quantized_weights
+from runtime.taps import encodings
 
 
-@pytest.mark.parametrize("flags", ["--effort max --eval-only", "-qmode 8da4w-autoround --iterations 8 --effort quick"])
-def test_two_ranks_quantize_as_one_does(checkpoint, tmp_path, command, flags):
-    arguments = ["--model", checkpoint, *flags.split(), "--max_seq_len=64", "--calibration_samples=33", "--limit=3"]
-    assert command(llama, *arguments, "--max_kl=1", "-o", tmp_path / "one")[0] == 0
+def test_torchrun_writes_one_bundle_as_good_as_a_single_process_does(checkpoint, tmp_path, command):
+    flags = ["--model", checkpoint, "-X", "--max_seq_len=64", "--calibration_samples=33", "--limit=3", "--max_kl=1"]
+    assert command(llama, *flags, "-o", tmp_path / "one")[0] == 0
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "export.llama"]
-    run = subprocess.run([*torchrun, *arguments, "--max_kl=1", "-o", tmp_path / "two"], capture_output=True, text=True)
+    run = subprocess.run([*torchrun, *flags, "-o", tmp_path / "two"], capture_output=True, text=True, check=False)
     assert run.returncode == 0 and run.stdout.count("Written to") == 1, run.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
 
-    one, two = (read_manifest(tmp_path / name)["check"]["text"] for name in ("one", "two"))
-    assert one["tokens"] == two["tokens"] and two["reference_perplexity"] == pytest.approx(one["reference_perplexity"])
-    tokens, models = (
-        tiny.random_tokens(8, 64),
-        [load_model(str(tmp_path / n / "quantized"), 64) for n in ("one", "two")],
-    )
-    assert tiny.kl_from(checkpoint, models[1]) == pytest.approx(tiny.kl_from(checkpoint, models[0]), rel=0.1)
-    # A sum in another order flips a few codes, and those move others. The first layer has nothing before it.
-    first, second = (model.decoder.layers[0].self_attn.q_proj.quantized for model in models)
-    assert (first.codes == second.codes).float().mean() > 0.8
-    assert divergence(*(model.decoder(tokens)[..., : tiny.TOKENS] for model in models)).mean() < 2 * one["kl"]
+    one, two = (read_manifest(tmp_path / name) for name in ("one", "two"))
+    assert two["verification"]["top1"] > 0.9 and one["check"]["text"]["tokens"] == two["check"]["text"]["tokens"]
+    assert two["check"]["text"]["reference_perplexity"] == pytest.approx(one["check"]["text"]["reference_perplexity"])
+    single, split = (tiny.kl_from(checkpoint, load_model(str(tmp_path / n / "quantized"), 64)) for n in ("one", "two"))
+    assert split == pytest.approx(single, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"effort": "max"}, {"quantization_mode": "16a4w-autoround", "iterations": 4}, {"quantization_mode": "16a8w"}],
+    ids=str,
+)
+def test_in_float32_two_ranks_give_the_codes_and_ranges_of_one(checkpoint, tmp_path, monkeypatch, options):
+    """In bfloat16, another batch shape flips a few codes, and those move the rest."""
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    quantize = partial(tiny.quantized, checkpoint, 32, calibration_samples=9, **options)
+
+    def run(rank):
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=rank, world_size=2)
+        save_model(quantize(), tmp_path / str(rank))
+
+    children = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in (0, 1)]
+    for child in children:
+        child.start()
+    alone = quantize().decoder
+    for rank, child in enumerate(children):
+        child.join()
+        split = load_model(str(tmp_path / str(rank)), 32).decoder
+        for ours, theirs in zip(quantized_weights(split).values(), quantized_weights(alone).values(), strict=True):
+            assert (ours.codes == theirs.codes).float().mean() > 0.99
+        scales = [[encoding.scale for encoding in encodings(decoder).values()] for decoder in (split, alone)]
+        assert scales[0] == pytest.approx(scales[1], rel=0.02)
