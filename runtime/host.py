@@ -1,21 +1,42 @@
 """Turns a loaded decoder into the engine that an `Execution` asks for."""
 
+import math
+
 import torch
 
 from runtime import ranks
 from runtime.decoder import Decoder
 from runtime.engine import EagerEngine
-from runtime.execution import Execution
-from runtime.layers import densify, quantized_weights, weighted
-from runtime.packed import Packed, pack
+from runtime.execution import EXACT, Execution
+from runtime.layers import quantized_weights, weighted
+from runtime.packed import Packed, as_floats, pack
 from runtime.progress import note
 from runtime.taps import encodings
 
 
+def is_roomy(decoder: Decoder, device: torch.device) -> bool:
+    """Whether the weights in bfloat16 would leave half of the GPU's free memory."""
+    return (
+        2 * sum(math.prod(layer.shape) for layer in weighted(decoder).values()) < torch.cuda.mem_get_info(device)[0] / 2
+    )
+
+
+def place(decoder: Decoder, device: torch.device, execution: Execution) -> None:
+    kernels, gpu = execution.kernels, device.type == "cuda"
+    if kernels in ("auto", "packed") and not quantized_weights(decoder):
+        kernels = "float32"
+    elif kernels == "auto" and gpu and not execution.compile and is_roomy(decoder, device):
+        kernels = "bfloat16"  # an eager step waits for Python, not for memory, and a packed layer makes more calls
+    if kernels in ("float32", "bfloat16"):
+        as_floats(decoder, device, getattr(torch, kernels))
+    else:  # a CPU takes longer to convert codes at every call than to read floats
+        pack(decoder, device, torch.bfloat16 if gpu else torch.float32, convert=gpu or kernels == "packed")
+
+
 def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     """The decoder is changed in place."""
-    device, kernels, rounds = ranks.choose_device(execution.device), execution.kernels, bool(encodings(decoder))
-    gpu, parts = device.type == "cuda", 1 if rounds else ranks.world()
+    device, rounds = ranks.choose_device(execution.device), bool(encodings(decoder))
+    parts = 1 if rounds else ranks.world()
     if parts > 1:
         from torch.distributed.device_mesh import init_device_mesh
 
@@ -25,17 +46,7 @@ def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     elif ranks.world() > 1:
         note("This model rounds its activations, and split sums would round differently. Each rank runs all of it.")
 
-    packs = kernels in ("auto", "packed") and not rounds and bool(quantized_weights(decoder))
-    halves = kernels == "bfloat16" or (packs and gpu and torch.cuda.is_bf16_supported(including_emulation=False))
-    dtype = torch.bfloat16 if halves else torch.float32
-    if packs:  # converting codes at every call saves memory, but time only where it is fused
-        pack(decoder, device, dtype, convert=kernels == "packed" or (gpu and execution.compile))
-    else:
-        for layer in weighted(decoder).values():
-            densify(layer, dtype)
-            layer.to(device)
-        densify(decoder.to(device), dtype)
-
+    place(decoder, device, EXACT if rounds else execution)
     if execution.compile:
         from runtime.compiled import CompiledEngine
 
@@ -43,9 +54,9 @@ def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     else:
         engine = EagerEngine(decoder)
     packed = any(isinstance(layer, Packed) for layer in decoder.modules())
-    engine.label += f", with {'packed' if packed else str(dtype).removeprefix('torch.')} weights"
+    engine.label += f", with {'packed' if packed else str(decoder.norm.weight.dtype).removeprefix('torch.')} weights"
     engine.label += f" split over {parts} ranks" if parts > 1 else ""
     engine.ranks = parts
-    if packed and not gpu:  # a CPU's packed kernels are bound by arithmetic, so a draft is far from free
+    if packed and device.type == "cpu":  # a CPU's packed kernels are bound by arithmetic, so a draft is far from free
         engine.draft_cost = max(engine.draft_cost, 0.35)
     return engine

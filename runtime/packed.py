@@ -15,7 +15,7 @@ from runtime.weights import SMALLEST_SCALE, QuantizedWeight
 INT4_GROUPS = (256, 128, 64, 32)  # those that the kernels take
 TILE = 16  # the CPU's int4 kernel needs a multiple of this many outputs, and its int8 kernel as many inputs
 # The kernels unpack again for every few tokens. Beyond this many, it is quicker to unpack once and multiply floats.
-NARROW = {"cpu": 24, "cuda": 192}
+NARROW = {"cpu": 24, "cuda": 160}
 SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights unpacked at once: what a CPU's cache holds, or 128 MB of a GPU
 
 
@@ -151,23 +151,29 @@ def kernel_for(weight: QuantizedWeight, device: torch.device) -> type[Packed]:
     return Int8 if capable and device.type == "cpu" and plain and inputs % TILE == 0 else Packed
 
 
+def as_floats(decoder: Decoder, device: torch.device, dtype: torch.dtype) -> None:
+    """`densify` on the device, one layer at a time."""
+    for layer in weighted(decoder).values():
+        if layer.quantized:
+            layer.quantize(layer.quantized.to(device))
+        densify(layer.to(device), dtype)
+    densify(decoder.to(device), dtype)
+
+
 @torch.no_grad()
 def pack(decoder: Decoder, device: torch.device, dtype: torch.dtype = torch.float32, convert: bool = True) -> None:
     """Move a decoder to the device one layer at a time, its quantized linears packed and all else in `dtype`.
 
     The decoder must have float activations. Without `convert`, a layer that no kernel fits is held as floats.
     """
-    table = decoder.embed_tokens.quantized
-    if table:
-        decoder.embed_tokens = Embedding(0, 0)  # out of the way of `densify`
     for name in list(weighted(decoder)):
         layer = decoder.get_submodule(name)
         if isinstance(layer, Linear) and (weight := layer.quantized):
-            if (kernel := kernel_for(weight, device)) is not Packed or convert:
+            kernel = kernel_for(weight, device)
+            if convert or kernel is not Packed:
                 decoder.set_submodule(name, kernel(weight.to(device), layer.bias))
-                continue
-            layer.quantize(weight.to(device))
-        densify(layer.to(device), dtype)
-    densify(decoder.to(device), dtype)
+    if table := decoder.embed_tokens.quantized:
+        decoder.embed_tokens = Embedding(0, 0)  # so that the table is never expanded
+    as_floats(decoder, device, dtype)
     if table:
         decoder.embed_tokens = PackedEmbedding(table.to(device), dtype)

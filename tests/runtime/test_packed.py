@@ -131,16 +131,16 @@ def imported(tmp_path):
     return folder
 
 
-def test_an_import_generates_on_packed_kernels_and_is_scored_on_them_when_asked(imported, command):
+def test_an_import_generates_on_the_fastest_kernels_and_is_scored_exactly_unless_asked(imported, command):
     status, _, log = command(generate_cli, imported, "--prompt", "Hello", "--max_new_tokens", 4, "--num_beams", 2)
-    assert status == 0 and "packed weights" in log
+    assert status == 0 and {"cpu": "packed weights", "cuda": "bfloat16 weights"}[DEVICE.type] in log
     arguments = imported, "--reference", imported, "--max_seq_len", 32, "--limit", 2, "--json"
     exact, packed = (json.loads(command(eval_cli, *arguments, *flags)[1]) for flags in ([], ["--kernels", "packed"]))
     assert exact["kl"] == 0 < packed["kl"] < MOST_KL
 
 
 def test_a_batch_is_written_on_packed_kernels_as_one_sequence_is(checkpoint):
-    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution()), [[0, 9, 30], [0, 77]]
+    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution(kernels="packed")), [[0, 9, 30], [0, 77]]
     alone, together = [[], []], [[], []]
     for write, answers in ((Engine.write, alone), (EagerEngine.write, together)):
         scripts = [answering(*pair, lambda ids: len(ids) == 4) for pair in zip(prompts, answers, strict=True)]
