@@ -5,13 +5,13 @@ import math
 import torch
 
 from runtime import ranks
+from runtime.activations import are_rounded
 from runtime.decoder import Decoder
 from runtime.engine import EagerEngine
 from runtime.execution import EXACT, Execution
 from runtime.layers import quantized_weights, weighted
 from runtime.packed import Packed, as_floats, pack
 from runtime.progress import note
-from runtime.taps import encodings
 
 
 def is_roomy(decoder: Decoder, device: torch.device) -> bool:
@@ -35,7 +35,7 @@ def place(decoder: Decoder, device: torch.device, execution: Execution) -> None:
 
 def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     """The decoder is changed in place."""
-    device, rounds = ranks.choose_device(execution.device), bool(encodings(decoder))
+    device, rounds = ranks.choose_device(execution.device), are_rounded(decoder)
     parts = 1 if rounds else ranks.world()
     if parts > 1:
         from torch.distributed.device_mesh import init_device_mesh

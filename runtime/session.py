@@ -31,7 +31,7 @@ class Runnable:
         self.tokenizer = self.checkpoint.tokenizer
         if self.bundle and (execution.approximates or execution.device not in (None, "cpu")):
             raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
-        if fixed and execution.approximates:
+        if execution.approximates and (fixed or record.read(folder).get("dynamic")):
             raise Refusal(
                 f"{source} rounds its activations as the phone does, which takes eager float32.\n"
                 "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."

@@ -20,6 +20,7 @@ from eval.metrics import divergence
 from export.solvers import rtn
 from runtime import generate as generate_cli
 from runtime.checkpoint.load import load_model
+from runtime.checkpoint.save import save_model
 from runtime.engine import EagerEngine, Engine
 from runtime.execution import Execution
 from runtime.host import host_engine
@@ -107,6 +108,15 @@ def test_a_model_that_rounds_its_activations_stays_exact(bundle, command):
     for source, flags in ((folder, ["--kernels", "packed"]), (folder, ["--compile"]), (bundle[0], ["--compile"])):
         status, _, error = command(generate_cli, source, "--prompt", "a", *flags)
         assert status == 2 and flags[0] in error
+
+
+def test_a_model_that_rounds_each_token_stays_exact(checkpoint, command, tmp_path):
+    model, tokens = tiny.quantized(checkpoint, quantization_mode="8da8w-rtn"), tiny.random_tokens(20).tolist()
+    save_model(model, tmp_path)
+    expected = EagerEngine(fork(model.decoder)).feed(tokens)
+    assert torch.equal(host_engine(model.decoder, Execution("cpu")).feed(tokens), expected)
+    status, _, error = command(generate_cli, tmp_path, "--prompt", "a", "--kernels", "packed")
+    assert status == 2 and "rounds its activations" in error
 
 
 def test_compiled_steps_give_the_eager_logits(tmp_path):
