@@ -19,7 +19,7 @@ from runtime.sampling import pick
 
 LOGIT_ROWS = 128
 WIDEST = 4096
-TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times the mean
+TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times its sample's mean
 
 
 def backpropagate(features: Tensor, head: Tensor, slope: Callable[[slice, Tensor], Tensor]) -> None:
@@ -56,9 +56,10 @@ def backward(block: Block, inputs: Tensor, gradient: Tensor, view: View) -> tupl
     sums = {name: inputs.new_zeros([n, n] if n <= WIDEST else [n]) for name, n in widths.items()}
 
     def record(name: str, slope: Tensor) -> None:
-        rows = slope[:, 1:].flatten(0, 1)  # the first token is an attention sink, with a gradient unlike any other
-        energy = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).square()
-        rows = rows * (TOKEN_CAP * energy.mean() / energy.clamp_min(1e-30)).clamp_max(1).sqrt().to(rows.dtype)
+        rows = slope[:, 1:]  # the first token is an attention sink, with a gradient unlike any other
+        energy = torch.linalg.vector_norm(rows, dim=2, keepdim=True, dtype=torch.float32).square()
+        caps = TOKEN_CAP * energy.mean(1, keepdim=True) / energy.clamp_min(1e-30)
+        rows = (rows * caps.clamp_max(1).sqrt().to(rows.dtype)).flatten(0, 1)
         sums[name] += rows.T @ rows if sums[name].ndim == 2 else rows.float().square().sum(0)
 
     def watch(name: str, output: Tensor) -> None:

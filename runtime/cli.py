@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from runtime.errors import HalfbyteError, Refusal
-from runtime.heap import keep_freed_memory
+from runtime.heap import tune_allocators
 
 
 class Parser(argparse.ArgumentParser):
@@ -54,7 +54,7 @@ def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequ
             logging.basicConfig(level=logging.INFO)
         else:
             quiet()
-        keep_freed_memory()
+        tune_allocators()
         from rich.console import Console
 
         from runtime.progress import journal

@@ -10,7 +10,7 @@ from runtime.weights import Grid
 
 CONTEXT_LIMIT = 2**31 * 0.95  # the HTP maps about 2 GiB for one context, and the prediction is not exact
 TABLE_BYTES = 16  # what the compiler stores for each output channel of a 16-bit convolution
-SCHEDULE_SHARE, SCHEDULE_BYTES = 0.01, 25  # its schedule: per byte of weights, and per head and position
+SCHEDULE_SHARE, SCHEDULE_BYTES = 0.03, 4  # its schedule: per byte of weights, and per head and position
 
 
 def layer_sizes(decoder: Decoder, grids: Mapping[str, Grid]) -> list[float]:

@@ -12,22 +12,17 @@ import time
 
 import torch
 
+from benchmarks.shapes import SHAPES, settings
 from export.solvers import rtn
 from runtime.config import parse_config
 from runtime.decoder import Decoder
 from runtime.execution import Execution
-from runtime.heap import keep_freed_memory
+from runtime.heap import tune_allocators
 from runtime.host import host_engine
 from runtime.layers import frozen, weighted
 from runtime.ranks import choose_device
 from runtime.weights import Grid
 
-KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-SHAPES = {  # the values of KEYS, then the vocabulary
-    "llama-3-8b": (4096, 14336, 32, 32, 8, 128256),
-    "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256),
-    "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
-}
 MODES = {  # the blocks' grid, and --kernels; the first is the baseline
     "bf16": (None, "bfloat16"),
     "int4": (Grid(4), "packed"),
@@ -40,7 +35,7 @@ CONTEXT, PROMPT, STEPS = 1024, 512, 64
 
 
 def random_decoder(shape, grid, device):
-    config = parse_config({"model_type": "llama", **dict(zip((*KEYS, "vocab_size"), SHAPES[shape], strict=True))})
+    config = parse_config(settings(shape))
     with torch.device("meta"):
         decoder = Decoder(config, CONTEXT)
     for name, layer in weighted(decoder).items():
@@ -103,7 +98,7 @@ def main():
     parser.add_argument("--device")
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
-    keep_freed_memory()
+    tune_allocators()
     device = choose_device(args.device)
     limit, baseline = bandwidth(device), None
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"

@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")
     args = parser.parse_args()
     cli.quiet()
-    heap.keep_freed_memory()
+    heap.tune_allocators()
     args.out.mkdir(parents=True, exist_ok=True)
 
     rows = {}

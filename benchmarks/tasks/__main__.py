@@ -34,7 +34,7 @@ def main():
     parser.add_argument("--model", default=defaults.MODEL)
     parser.add_argument("--batch_size", type=int, default=defaults.TASK_BATCH)
     args = parser.parse_args()
-    heap.keep_freed_memory()
+    heap.tune_allocators()
     source = Runnable(args.model, CONTEXT)
     ours = EngineLM(source.start(), source.tokenizer, CONTEXT, args.batch_size)
     theirs = HFLM(args.model, device="cpu", dtype="float32", max_length=CONTEXT, batch_size=args.batch_size)

@@ -52,7 +52,7 @@ def test_an_8b_model_is_predicted_from_its_shape():
     with torch.device("meta"):
         decoder = Decoder(parse_config({"model_type": "llama", "vocab_size": 128256, **shape}), 1024)
     sizes = shards.layer_sizes(decoder, base_plan(decoder, Recipe()))
-    assert 4.5e9 < sum(sizes) < 4.7e9 and len(shards.choose_shards(sizes)) == 3
+    assert 4.54e9 < sum(sizes) < 4.54e9 * 1.05 and len(shards.choose_shards(sizes)) == 3
     with pytest.raises(Refusal, match="--shards 3 or more"):
         shards.choose_shards(sizes, 2)
 

@@ -35,7 +35,11 @@ def test_torchrun_writes_one_bundle_as_good_as_a_single_process_does(checkpoint,
 
 @pytest.mark.parametrize(
     "options",
-    [{"effort": "max"}, {"quantization_mode": "16a4w-autoround", "iterations": 4}, {"quantization_mode": "16a8w"}],
+    [
+        {"effort": "max"},
+        {"quantization_mode": "16a4w-autoround", "iterations": 4, "effort": "none"},
+        {"quantization_mode": "16a8w"},
+    ],
     ids=str,
 )
 def test_in_float32_two_ranks_give_the_codes_and_ranges_of_one(checkpoint, tmp_path, monkeypatch, options):

@@ -20,6 +20,7 @@ from eval.metrics import divergence
 from export.solvers import rtn
 from runtime import generate as generate_cli
 from runtime.checkpoint.load import load_model
+from runtime.checkpoint.save import save_model
 from runtime.engine import EagerEngine, Engine
 from runtime.execution import Execution
 from runtime.host import host_engine
@@ -109,6 +110,15 @@ def test_a_model_that_rounds_its_activations_stays_exact(bundle, command):
         assert status == 2 and flags[0] in error
 
 
+def test_a_model_that_rounds_each_token_stays_exact(checkpoint, command, tmp_path):
+    model, tokens = tiny.quantized(checkpoint, quantization_mode="8da8w-rtn"), tiny.random_tokens(20).tolist()
+    save_model(model, tmp_path)
+    expected = EagerEngine(fork(model.decoder)).feed(tokens)
+    assert torch.equal(host_engine(model.decoder, Execution("cpu")).feed(tokens), expected)
+    status, _, error = command(generate_cli, tmp_path, "--prompt", "a", "--kernels", "packed")
+    assert status == 2 and "rounds its activations" in error
+
+
 def test_compiled_steps_give_the_eager_logits(tmp_path):
     """Gemma has both kinds of mask. The second text reuses the cache and the graph."""
     layers = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -131,16 +141,16 @@ def imported(tmp_path):
     return folder
 
 
-def test_an_import_generates_on_packed_kernels_and_is_scored_on_them_when_asked(imported, command):
+def test_an_import_generates_on_the_fastest_kernels_and_is_scored_exactly_unless_asked(imported, command):
     status, _, log = command(generate_cli, imported, "--prompt", "Hello", "--max_new_tokens", 4, "--num_beams", 2)
-    assert status == 0 and "packed weights" in log
+    assert status == 0 and {"cpu": "packed weights", "cuda": "bfloat16 weights"}[DEVICE.type] in log
     arguments = imported, "--reference", imported, "--max_seq_len", 32, "--limit", 2, "--json"
     exact, packed = (json.loads(command(eval_cli, *arguments, *flags)[1]) for flags in ([], ["--kernels", "packed"]))
     assert exact["kl"] == 0 < packed["kl"] < MOST_KL
 
 
 def test_a_batch_is_written_on_packed_kernels_as_one_sequence_is(checkpoint):
-    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution()), [[0, 9, 30], [0, 77]]
+    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution(kernels="packed")), [[0, 9, 30], [0, 77]]
     alone, together = [[], []], [[], []]
     for write, answers in ((Engine.write, alone), (EagerEngine.write, together)):
         scripts = [answering(*pair, lambda ids: len(ids) == 4) for pair in zip(prompts, answers, strict=True)]
