@@ -26,6 +26,7 @@ from export.reuse import needs_solving, planned_grids, prepare
 from export.work import Work, code_digest, model_digest, workshop
 from runtime import bundle, ranks
 from runtime.checkpoint.load import load_model, open_checkpoint
+from runtime.checkpoint.save import save_model
 from runtime.errors import HalfbyteError, Refusal
 from runtime.files import read_text
 from runtime.layers import grids_of, place
@@ -119,8 +120,6 @@ def output_folder(recipe: Recipe) -> Path:
 
 def save(model: Model, recipe: Recipe, staged: Path) -> None:
     with stage("Saving"):
-        from runtime.checkpoint.save import save_model
-
         shutil.rmtree(staged, ignore_errors=True)  # what a stopped run left half written
         save_model(model, staged / bundle.QUANTIZED, recipe.save_format)
         model.tokenizer.save(staged)

@@ -9,6 +9,7 @@ Memory is the most that PyTorch reserved. The CUDA context comes on top, and is 
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,15 +18,19 @@ from rich.console import Console
 from benchmarks.shapes import SHAPES, write_checkpoint
 from export import api
 from runtime import cli, heap
+from runtime.layers import place
+from runtime.model import fork
 from runtime.progress import journal, stage
 
 
 def run(source, args, device):
+    # A random model has no rare tokens, so two runs would narrow different parts of its head.
+    options = {"quantization_mode": args.mode, "effort": args.effort, "head_bits": 8 if args.beside_cpu else None}
     began = time.perf_counter()
     with journal(Console()):
         with stage("Loading"):
             exact = api.load(source)
-        model = api.quantize(exact, api.Recipe(quantization_mode=args.mode, effort=args.effort, device=device))
+        model = api.quantize(exact, api.Recipe(**options, device=device))
     seconds = time.perf_counter() - began
     print(f"{args.shape}, {args.mode}, {args.effort}, on {device}: {seconds:.0f} s; KL {model.history['stages']}")
     return exact, model, seconds
@@ -52,6 +57,9 @@ def main():
             _, other, cpu_seconds = run(source, args, "cpu")
             kls = [api.evaluate(each, reference=exact, limit=2).kl for each in (model, other)]
             print(f"{cpu_seconds / seconds:.1f} times as fast as the CPU; KL {kls[0]:.5f} against its {kls[1]:.5f}")
+            place(moved := fork(model.decoder), torch.device("cpu"))
+            apart = api.evaluate(model, reference=replace(model, decoder=moved), limit=2).kl
+            print(f"The GPU's model, run on both: KL {apart:.6f} between them")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.checkpoint import compressed, layout, record
+from runtime.checkpoint import layout, record
 from runtime.checkpoint.load import FLOAT_COPY, load_origin
 from runtime.errors import Refusal
 from runtime.files import write_json
@@ -33,6 +33,8 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
     config |= {"dtype": "float32", "tie_word_embeddings": False}
     config.pop("quantization_config", None)
     if quantized:
+        from runtime.checkpoint import compressed  # slow to import
+
         weights = {name: value for name, value in stored.items() if isinstance(value, QuantizedWeight)}
         parts, config["quantization_config"] = compressed.put_weights(weights, save_format)
         tensors |= parts
