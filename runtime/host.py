@@ -1,7 +1,5 @@
 """Turns a loaded decoder into the engine that an `Execution` asks for."""
 
-import math
-
 import torch
 
 from runtime import ranks
@@ -9,16 +7,15 @@ from runtime.activations import are_rounded
 from runtime.decoder import Decoder
 from runtime.engine import EagerEngine
 from runtime.execution import EXACT, Execution
-from runtime.layers import quantized_weights, weighted
+from runtime.layers import dense_bytes, quantized_weights
 from runtime.packed import Packed, as_floats, pack
 from runtime.progress import note
 
 
 def is_roomy(decoder: Decoder, device: torch.device) -> bool:
     """Whether the weights in bfloat16 would leave half of the GPU's free memory."""
-    return (
-        2 * sum(math.prod(layer.shape) for layer in weighted(decoder).values()) < torch.cuda.mem_get_info(device)[0] / 2
-    )
+    free, _ = torch.cuda.mem_get_info(device)
+    return dense_bytes(decoder, torch.bfloat16) < free / 2
 
 
 def load_onto(decoder: Decoder, device: torch.device, execution: Execution) -> None:

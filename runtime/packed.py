@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime.decoder import Decoder
-from runtime.layers import Embedding, Linear, densify, weighted
+from runtime.layers import SLAB, Linear, densify, weighted
 from runtime.products import linear
 from runtime.weights import SMALLEST_SCALE, QuantizedWeight
 
@@ -16,7 +16,6 @@ INT4_GROUPS = (256, 128, 64, 32)  # those that the kernels take
 TILE = 16  # the CPU's int4 kernel needs a multiple of this many outputs, and its int8 kernel as many inputs
 # The kernels unpack again for every few tokens. Beyond this many, it is quicker to unpack once and multiply floats.
 NARROW = {"cpu": 24, "cuda": 160}
-SLAB = {"cpu": 2**20, "cuda": 2**26}  # weights unpacked at once: what a CPU's cache holds, or 128 MB of a GPU
 
 
 class Packed(nn.Module):
@@ -129,16 +128,6 @@ class Int4(Packed):
         return kernel(x.bfloat16().contiguous(), self.nibbles, self.group, self.table)
 
 
-class PackedEmbedding(Embedding):
-    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
-        super().__init__(0, 0)
-        self.shape, self.dtype = (weight.codes.shape[0], weight.codes.shape[1]), dtype
-        self.quantize(weight)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return super().forward(tokens).to(self.dtype)
-
-
 def kernel_for(weight: QuantizedWeight, device: torch.device) -> type[Packed]:
     grid, (outputs, inputs) = weight.grid, weight.codes.shape
     if device.type == "cuda":
@@ -173,7 +162,7 @@ def pack(decoder: Decoder, device: torch.device, dtype: torch.dtype = torch.floa
             if convert or kernel is not Packed:
                 decoder.set_submodule(name, kernel(weight.to(device), layer.bias))
     if table := decoder.embed_tokens.quantized:
-        decoder.embed_tokens = Embedding(0, 0)  # so that the table is never expanded
+        decoder.embed_tokens.assign(torch.empty(0, 0))  # so that the table is never expanded
     as_floats(decoder, device, dtype)
     if table:
-        decoder.embed_tokens = PackedEmbedding(table.to(device), dtype)
+        decoder.embed_tokens.quantize(table.to(device))
