@@ -6,14 +6,22 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.cache import BufferCache
 from runtime.decoder import Block, Decoder, View
 from runtime.engine import EagerEngine, Engine
 from runtime.errors import Refusal
+from runtime.products import linear
 
 VARIANTS = 64  # graphs for one function: layers on different grids, times a few widths
+
+
+@torch.compiler.substitute_in_graph(linear)
+def traced_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The compiler cannot lower the oneDNN call that eager mode makes."""
+    return F.linear(x, weight, bias)
 
 
 class LastingCache(BufferCache):

@@ -24,7 +24,7 @@ from runtime.checkpoint.save import save_model
 from runtime.engine import EagerEngine, Engine
 from runtime.execution import Execution
 from runtime.host import host_engine
-from runtime.layers import weighted
+from runtime.layers import densify, weighted
 from runtime.model import fork
 from runtime.packed import Packed, kernel_for
 from runtime.ranks import choose_device
@@ -123,6 +123,7 @@ def test_compiled_steps_give_the_eager_logits(tmp_path):
     """Gemma has both kinds of mask. The second text reuses the cache and the graph."""
     layers = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
     decoder = on_grid(tiny.write_checkpoint(tmp_path, "gemma3_text", **layers), Grid(4, 32, symmetric=False))
+    densify(decoder.lm_head)  # as other tools leave it
     texts = tiny.random_tokens(2, 40)
     expected = decoder(texts)
     with host_engine(decoder, Execution(compile=True)) as engine:
