@@ -40,7 +40,7 @@ class Budget:
 
     def __str__(self) -> str:
         gpu = f", {self.gpu / GIB:.1f} GiB on the GPU" if self.gpu else ""
-        sizes = f"{self.memory / GIB:.1f} GiB of memory{gpu}, {self.disk / GIB:.1f} GiB of disk"
+        sizes = f"{self.memory / GIB:.1f} GiB of memory{gpu}, {max(self.disk / GIB, 0.1):.1f} GiB of disk"
         return f"Estimate: {sizes}, and roughly {max(1, round(self.seconds / 60))} min."
 
 

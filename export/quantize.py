@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from export import mixed, transforms
+from export import transforms
 from export.activations import quantize_activations
 from export.alone import as_if_solved, solve_alone
 from export.calibration import Calibration, gather
 from export.fitting import Fitting
 from export.ladder import Ladder
 from export.modes import EFFORTS
-from export.plan import base_plan, fitted_samples, weight_bytes
+from export.plan import base_plan, fitted_samples
 from export.recipe import Recipe
 from export.solvers import SOLVERS
 from export.userdata import Document
@@ -33,8 +33,6 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
     """A quantized copy, whose codes are mapped from `work`. `probe` is the text on which the stages are reported."""
     source, solver, effort = model.decoder, SOLVERS[recipe.solver], EFFORTS[recipe.effort]
     plan, ladder = base_plan(source, recipe), Ladder(model, probe, work)
-    if recipe.target_size:
-        mixed.spare_bytes(weight_bytes(source, plan), recipe)
     count = fitted_samples(plan, recipe)
     with stage("Calibration text"):
         calibration = Calibration(**work.keep("calibration", lambda: vars(gather(model, recipe, documents, count))))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from export.activations import cache_bits, quantize_activations
 from export.alone import solve_tall
 from export.calibration import gather
-from export.plan import EMBEDDING, HEAD, Plan, base_plan
+from export.mixed import spare_bytes
+from export.plan import EMBEDDING, HEAD, Plan, base_plan, weight_bytes
 from export.quantize import calibrate, quantize
 from export.recipe import WEIGHT_OPTIONS, Recipe
 from export.solvers import SOLVERS
@@ -42,7 +43,10 @@ def needs_solving(model: Model, recipe: Recipe) -> bool:
 def planned_grids(model: Model, recipe: Recipe) -> Plan:
     """What `prepare` will give, short of the layers that mixed precision promotes."""
     if needs_solving(model, recipe):
-        return base_plan(model.decoder, recipe)
+        plan = base_plan(model.decoder, recipe)
+        if recipe.target_size:
+            spare_bytes(weight_bytes(model.decoder, plan), recipe)
+        return plan
     return {name: Grid(8) if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
 
 

@@ -78,4 +78,11 @@ def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -
     from tokenizers.decoders import DecodeStream
 
     decoder, backend = DecodeStream(list(prompt), skip_special_tokens=True), tokenizer.backend.backend_tokenizer
-    return filter(None, (decoder.step(backend, token) for token in tokens))
+    held: list[int] = []
+    for token in tokens:
+        held.append(token)
+        if text := decoder.step(backend, token):
+            held.clear()
+            yield text
+    if rest := tokenizer.decode(held):  # bytes that never became a character
+        yield rest

@@ -177,7 +177,9 @@ def test_every_other_htp_generation_compiles_both_caches(model, tmp_path):
 
 def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
     decode = bundle[1]["target"]["traffic"]["kv_forward"]
-    weights = 2 * (64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 128) // 2 + 288 * 64
+    weights = (
+        2 * (64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 128) // 2 + (6 * 32 + 3 * 32 // 2) * 64
+    )  # 3 of 9 bands are 4-bit
     assert decode["floor"] == weights + 2 * 2 * 64 * 159
     assert decode["floor"] < decode["read_total"] and decode["spill"] == 0
 
