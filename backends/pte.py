@@ -1,7 +1,8 @@
 """Writes a `.pte` around compiled delegates. Every use of ExecuTorch's program schema is in this file."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,6 @@ class Method:
     def scalar(self, value: bool | int | float | None) -> int:
         return self.value(schema.Null() if value is None else SCALARS[type(value)](value))
 
-    def integers(self, values: Sequence[int]) -> int:
-        return self.value(schema.IntList([self.scalar(value) for value in values]))
-
     def tensor(self, dtype: str, shape: Sequence[int], planned: bool = True, dynamic: bool = False) -> int:
         """The caller binds its own buffer to one that is not planned. A dynamic one is at most `shape`."""
         place = None
@@ -72,6 +70,31 @@ class Method:
         returned = [arguments[-1]] if out_variant else []
         self.steps.append(schema.KernelCall(self.operators.index(operator), arguments + returned))
         return arguments[-1]
+
+    def primitive(self, name: str, left: int, right: int, result: bool | int = 0) -> int:
+        """One of the runtime's operations on two scalars. `result` shows the type of the answer."""
+        return self.kernel(f"executorch_prim::{name}.Scalar", [left, right, self.scalar(result)], False)
+
+    def move(self, source: int, target: int) -> None:
+        self.steps.append(schema.MoveCall(source, target))
+
+    @contextmanager
+    def when(self, condition: int) -> Iterator[None]:
+        """The steps inside run only if the condition holds."""
+        self.steps.append(jump := schema.JumpFalseCall(condition, 0))
+        yield
+        jump.destination_instruction = len(self.steps)
+
+    @contextmanager
+    def counting(self, end: int) -> Iterator[tuple[int, int]]:
+        """The steps inside run for each number below `end`. Gives that number and the next."""
+        self.move(self.scalar(0), index := self.scalar(0))
+        top = len(self.steps)
+        with self.when(self.primitive("lt", index, end, False)):
+            following = self.primitive("add", index, self.scalar(1))
+            yield index, following
+            self.move(following, index)
+            self.steps.append(schema.JumpFalseCall(self.scalar(False), top))
 
     def finish(self, inputs: list[int], outputs: list[int]) -> None:
         chain = schema.Chain(inputs, outputs, [schema.Instruction(step) for step in self.steps], None)

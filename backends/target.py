@@ -30,8 +30,8 @@ class Target(Protocol):
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         """Refuse, before any work, a model that could not be lowered on these grids."""
 
-    def chunk(self, context: int) -> int:
-        """How many tokens to read in one call."""
+    def chunk(self, context: int) -> int | None:
+        """The tokens in a prefill call; None if any number will do."""
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
         """Write the phone's file and, if asked, what this machine needs to run it. Returns the manifest's `target`."""

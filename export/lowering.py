@@ -43,7 +43,7 @@ def verify_files(model: Model, target: Target, folder: Path, manifest: dict[str,
     ran, (text, calls) = bundle.host_file(manifest), script(model, target.chunk(model.decoder.context))
     with stage("Verifying"):
         release_freed_memory()
-        with open_program(folder / ran, manifest) as engine:
+        with open_program(folder / ran, manifest, as_on_phone=True) as engine:
             verification = verify(model, engine, text, calls)
     manifest["verification"] = {"ran": ran, **asdict(verification)}
     if verification.failed:

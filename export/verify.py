@@ -1,6 +1,7 @@
 """Runs the compiled program, and compares it with the eager model that was checked."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 from backends.target import Calls
 from eval.metrics import divergence
@@ -11,8 +12,7 @@ from runtime.model import Model
 from runtime.progress import track
 
 TOLERANCE = 0.02  # mean KL from the eager model, in nats per token, in each part of the run
-DECODE_STEPS = 6
-STEPS_ALONE = 24  # for a program that has no prefill
+STEPS, STEPS_AFTER_CHUNKS = 24, 6
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,22 @@ class Verification:
             )
 
 
-def script(model: Model, chunk: int) -> tuple[list[int], dict[str, Calls]]:
-    """Two prefill chunks, so that one reads the cache; then decode steps, which read both methods' entries."""
-    context = model.decoder.context
-    chunk = min(chunk, context // 2)
-    steps, read = (min(STEPS_ALONE, context), 0) if chunk == 1 else (min(DECODE_STEPS, chunk), 2 * chunk)
+def script(model: Model, chunk: int | None) -> tuple[list[int], dict[str, Calls]]:
+    """Prefill calls, so that some read the cache; then decode steps, which read the entries of both kinds of call."""
+    context, steps, calls = model.decoder.context, STEPS, dict[str, Calls]()
+    if chunk is None:  # every length may differ, and each call gives one row of logits
+        edges = [
+            edge for edge in accumulate(range(2, 2 + STEPS), initial=0) if edge <= context - min(steps, context // 2)
+        ]
+        calls, read = {"prefill": list(pairwise(edges))}, edges[-1]
+    elif chunk > 1:
+        calls = {"the first prefill chunk": [(0, chunk)], "the second prefill chunk": [(chunk, 2 * chunk)]}
+        read, steps = 2 * chunk, min(STEPS_AFTER_CHUNKS, chunk)
+    else:
+        read = 0
     length = min(read + steps, context)
-    calls: dict[str, Calls] = {"the first prefill chunk": [(0, chunk)], "the second prefill chunk": [(chunk, read)]}
-    calls = (calls if read else {}) | {"decoding": [(at, at + 1) for at in range(length - steps, length)]}
+    first = length - steps if chunk and chunk > 1 else read  # two chunks may fill the context
+    calls["decoding"] = [(at, at + 1) for at in range(first, length)]
     return (windows(model.tokenizer, None, length, 1)[0] * length)[:length], calls
 
 
@@ -52,6 +60,7 @@ def verify(model: Model, compiled: Engine, tokens: list[int], calls: dict[str, C
     for part, (start, end) in track((part, span) for part, spans in calls.items() for span in spans):
         compiled.rewind(start)
         logits = compiled.feed(tokens[start:end])
-        errors[part] += divergence(expected[start:end], logits[:, :vocabulary]).tolist()
-        agreed += (expected[start:end].argmax(-1) == logits.argmax(-1)).tolist()
+        rows = expected[end - len(logits) : end]
+        errors[part] += divergence(rows, logits[:, :vocabulary]).tolist()
+        agreed += (rows.argmax(-1) == logits.argmax(-1)).tolist()
     return Verification({part: sum(kls) / len(kls) for part, kls in errors.items()}, sum(agreed) / len(agreed))

@@ -5,8 +5,11 @@ from typing import Any
 
 from runtime.engine import Engine
 from runtime.qnn.engine import QnnEngine
-from runtime.xnnpack import XnnpackEngine
+from runtime.xnnpack import StockEngine, XnnpackEngine
 
 
-def open_program(path: Path, manifest: dict[str, Any]) -> Engine:
-    return XnnpackEngine(path) if manifest["target"]["backend"] == "xnnpack" else QnnEngine(path)
+def open_program(path: Path, manifest: dict[str, Any], as_on_phone: bool = False) -> Engine:
+    """With `as_on_phone`, only the methods that a phone's runner calls are used."""
+    if manifest["target"]["backend"] == "qnn":
+        return QnnEngine(path)
+    return StockEngine(path) if as_on_phone else XnnpackEngine(path)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from runtime.engine import Engine
 from runtime.errors import Refusal
-from runtime.forward import FORWARD_FROM, constant
+from runtime.forward import DRAFT, FORWARD, FORWARD_FROM, constant
 
 
 @cache
@@ -39,7 +39,7 @@ def executorch_runtime() -> Any:
 
 class XnnpackEngine(Engine):
     label = "through XNNPACK on this CPU"
-    draft_cost = 0.1
+    draft_cost, longest_draft = 0.3, DRAFT - 1
 
     def __init__(self, path: Path) -> None:
         self.program = executorch_runtime().load_program(path)
@@ -58,3 +58,14 @@ class XnnpackEngine(Engine):
 
     def run_last(self, tokens: Sequence[int]) -> Tensor:
         return self.call(tokens, self.position, len(tokens) - 1)[0]
+
+
+class StockEngine(Engine):
+    """The method that stock runners call. Of each call's logits, it gives only the last row."""
+
+    def __init__(self, path: Path) -> None:
+        self.program = executorch_runtime().load_program(path)
+        self.method, self.context = self.program.load_method(FORWARD), constant(self.program, "get_max_context_len")
+
+    def run(self, tokens: Sequence[int]) -> Tensor:
+        return self.method.execute([torch.tensor([tokens]), torch.tensor([self.position])])[0][0]

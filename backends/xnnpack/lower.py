@@ -1,5 +1,6 @@
 """Writes a `.pte` in which XNNPACK does everything but the embedding's lookup and attention."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from backends.xnnpack.delegate import Delegate, with_tokens
 from backends.xnnpack.parts import FusedAttend, Stem, layer
 from backends.xnnpack.visitors import ATTENTION, VISITORS
 from runtime.decoder import Decoder
-from runtime.forward import FORWARD, FORWARD_FROM
+from runtime.forward import DRAFT, FORWARD, FORWARD_FROM
 from runtime.model import Model
 from runtime.weights import QuantizedWeight
 
@@ -47,6 +48,16 @@ class Writer:
         self.inputs = [self.tokens]
         self.count = method.kernel("aten::sym_size.int", [self.tokens, method.scalar(1), method.scalar(0)], False)
         self.start = self.number()
+        self.skipped = method.scalar(-1) if method.name == FORWARD else self.number()
+        if method.name == FORWARD_FROM:
+            wanted = method.primitive("sub", self.count, self.skipped)
+            # A few tokens, all of them wanted, are a draft.
+            several = method.primitive("gt", wanted, method.scalar(1), False)
+            few = method.primitive("le", self.count, method.scalar(DRAFT), False)
+            self.draft = method.kernel(
+                "executorch_prim::sym_ite.Scalar", [several, few, several, method.scalar(False)], False
+            )
+            self.no_draft = method.kernel("executorch_prim::sym_not.Scalar", [self.draft, method.scalar(False)], False)
 
     def number(self) -> int:
         """A further input, int64 [1], as a scalar."""
@@ -63,9 +74,9 @@ class Writer:
     def release(self, tensor: Tensor) -> None:
         self.free.setdefault(tuple(with_tokens(tensor.shape, self.context)), []).append(self.places.pop(tensor))
 
-    def rows(self, source: int, start: int, end: int, result: int) -> int:
-        one = self.method.scalar(1)
-        return self.method.kernel("aten::slice_copy.Tensor_out", [source, one, start, end, one, result])
+    def rows(self, source: int, start: int, end: int, result: int, axis: int = 1) -> int:
+        scalar = self.method.scalar
+        return self.method.kernel("aten::slice_copy.Tensor_out", [source, scalar(axis), start, end, scalar(1), result])
 
     def embed(self, table: QuantizedWeight, embedded: Tensor, position: Tensor) -> None:
         method, grid, codes = self.method, table.grid, table.codes.cpu().numpy()
@@ -74,25 +85,44 @@ class Writer:
         weight = [method.constant(codes), method.constant(table.scales.cpu().numpy()), method.scalar(None)]
         arguments = [*weight, method.scalar(grid.low), method.scalar(grid.high), self.tokens, self.new(embedded)]
         method.kernel(f"quantized_decomposed::embedding_{'4bit' if grid.bits == 4 else 'byte'}.out", arguments)
-        end = method.kernel("executorch_prim::add.Scalar", [self.start, self.count, method.scalar(0)], False)
+        end = method.primitive("add", self.start, self.count)
         slots = method.constant(np.arange(self.context, dtype=np.float32).reshape(1, -1, 1, 1))
         self.rows(slots, self.start, end, self.new(position))
 
     def attend(self, op: Op) -> None:
-        method, (q, *entries) = self.method, (self.places[tensor] for tensor in op.inputs[:3])
+        method, (q, keys, values, *masks) = self.method, (self.places[tensor] for tensor in op.inputs)
         caches = [method.tensor("float32", with_tokens(tensor.shape, self.context)) for tensor in op.inputs[1:3]]
-        for entry, cache in zip(entries, caches, strict=True):
-            method.kernel("llama::update_cache.out", [entry, cache, self.start, method.tensor("float32", (1,))])
-        mask = self.places[op.inputs[3]] if op.inputs[3:] else method.scalar(None)
-        settings = [method.scalar(value) for value in (0.0, not op.inputs[3:], 1.0)]  # dropout, causal, scale
-        method.kernel("llama::custom_sdpa.out", [q, *caches, self.start, mask, *settings, self.new(op.output)])
+        result = self.new(op.output)
+
+        def put(rows: int, target: int, start: int) -> None:
+            method.kernel("llama::update_cache.out", [rows, target, start, method.tensor("float32", (1,))])
+
+        def attention(q: int, start: int, masks: list[int], result: int) -> int:
+            settings = map(
+                method.scalar, (*([] if masks else [None]), 0.0, not masks, 1.0)
+            )  # mask, dropout, causal, scale
+            return method.kernel("llama::custom_sdpa.out", [q, *caches, start, *masks, *settings, result])
+
+        put(keys, caches[0], self.start)
+        put(values, caches[1], self.start)
+        with method.when(self.no_draft) if method.name == FORWARD_FROM else nullcontext():
+            attention(q, self.start, masks, result)
+        if method.name == FORWARD:
+            return
+        # A batch sums in another order, and 8-bit rounding magnifies that. A draft must give what decoding would.
+        with method.when(self.draft):
+            self.rows(q, method.scalar(0), self.count, result)  # gives the result its length
+            with method.counting(self.count) as (index, following):
+                one, answer, *row = (method.tensor("float32", x.shape) for x in (op.output, op.output, *op.inputs[3:]))
+                row = [self.rows(mask, index, following, place, 0) for mask, place in zip(masks, row, strict=True)]
+                position = method.primitive("add", self.start, index)
+                put(attention(self.rows(q, index, following, one), position, row, answer), result, index)
 
     def drop_rows(self, tensors: list[Tensor]) -> int:
         """After the last attention, only the tokens whose logits are wanted go on. Returns how many they may be."""
-        last_only = self.method.name == FORWARD
-        first, rows = (self.method.scalar(-1), 1) if last_only else (self.number(), min(LOGIT_ROWS, self.context))
+        rows = 1 if self.method.name == FORWARD else min(LOGIT_ROWS, self.context)
         for tensor in tensors:
-            self.rows(self.places[tensor], first, self.count, self.new(tensor, rows))
+            self.rows(self.places[tensor], self.skipped, self.count, self.new(tensor, rows))
         return rows
 
 

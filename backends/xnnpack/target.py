@@ -15,7 +15,6 @@ from runtime.model import Model
 from runtime.weights import Grid
 
 GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
-CHUNK = 64
 
 
 class XnnpackTarget:
@@ -38,8 +37,8 @@ class XnnpackTarget:
                 "Quantize here with --eval-only, then pass OUT/quantized as --model on a machine that has it."
             )
 
-    def chunk(self, context: int) -> int:
-        return CHUNK
+    def chunk(self, context: int) -> None:
+        return None
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
         from backends.xnnpack.lower import build_graph, write_pte

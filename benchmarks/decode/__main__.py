@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -33,7 +32,7 @@ def stock(runner, prompt):
     from executorch.extension.llm.runner import GenerationConfig
 
     pieces, times = [], []
-    config = GenerationConfig(echo=False, max_new_tokens=TOKENS, temperature=0, ignore_eos=True)
+    config = GenerationConfig(echo=False, max_new_tokens=TOKENS, temperature=0)
     runner.reset()
     began = time.perf_counter()
     runner.generate(prompt, config, lambda piece: (pieces.append(piece), times.append(time.perf_counter())))
@@ -63,7 +62,7 @@ def main():
     os.dup2(sys.stderr.fileno(), 1)  # the stock runner prints its text
 
     model = Runnable(str(args.bundle))
-    engine, tokenizer = model.start(), replace(model.tokenizer, stop_ids=())
+    engine, tokenizer = model.start(), model.tokenizer
     executorch_runtime()
     from executorch.extension.llm.runner import TextLLMRunner
 
@@ -94,7 +93,7 @@ def main():
             written = tokenizer.backend.decode(
                 list(generate(engine, tokenizer, prompt, TOKENS, Decoding(speculate=speculate)))
             )
-            timing, same = median(timings[1:]), written == runs["ours"][0][0]
+            timing, same = median(timings[1:]), written == runs["ours"][0][0].removesuffix(tokenizer.backend.eos_token)
             remark = f"; {timing.overhead:.1%} outside the program; {'the same' if same else 'ANOTHER'} text"
             name = f"ours, our runner{', prompt lookup' if speculate else ''}"
             rows[name] = timing.prefill_tokens_per_second, timing.decode_tokens_per_second, remark

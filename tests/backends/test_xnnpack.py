@@ -38,6 +38,13 @@ def test_the_file_computes_what_eager_does(tmp_path, name):
     engine.rewind()
     assert divergence(expected[-1, : tiny.TOKENS], engine.read(tokens.tolist())[: tiny.TOKENS]) < 0.01
 
+    engine.rewind(40)
+    one_by_one = torch.cat([engine.feed([token]) for token in tokens[40:61].tolist()])
+    engine.rewind(40)
+    assert torch.equal(
+        torch.cat([engine.feed(draft.tolist()) for draft in tokens[40:61].split([16, 3, 2])]), one_by_one
+    )
+
 
 def test_a_command_of_executorch_gives_a_bundle_that_the_stock_runner_runs(tmp_path, command, monkeypatch, request):
     source, out = tiny.write_checkpoint(tmp_path / "float", printable=True), tmp_path / "out"
