@@ -83,6 +83,10 @@ class Graph:
                 needed.update(op.inputs)
         self.ops = [op for op in self.ops if op.output in needed]
 
+    def hollow(self) -> "Graph":
+        """Its inputs and outputs alone."""
+        return Graph(self.inputs, self.outputs)
+
     def part(self, stages: range) -> "Graph":
         """The ops of these stages. Whatever crosses its edges becomes an input or an output."""
         ops = [op for op in self.ops if op.stage in stages]
@@ -101,7 +105,7 @@ def fingerprint(graphs: dict[str, Graph]) -> str:
 
     def absorb(*items: object) -> None:
         for item in items:
-            digest.update(np.ascontiguousarray(item).data if isinstance(item, np.ndarray) else repr(item).encode())
+            digest.update(item.ravel("K").data if isinstance(item, np.ndarray) else repr(item).encode())
 
     for method, graph in graphs.items():
         absorb(method, [tensor.name for tensor in graph.inputs + graph.outputs])

@@ -17,7 +17,7 @@ from runtime.tokenizer import Tokenizer
 HELD_OUT = 8  # samples kept from the solver, on which the tool makes its own choices
 RANGE_TOKENS = 2048
 FIRST_TOKENS = 256
-RANGE_SAMPLES = 8  # all that is needed when no weight is fitted to data
+RANGE_SAMPLES, RANGE_LENGTH = 16, 128  # all that is needed when no weight is fitted to data
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def cut_samples(documents: list[Document], tokenizer: Tokenizer, count: int, len
 
 def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) -> Calibration:
     """`count` samples, and some held out. The model writes whatever the user's documents do not supply."""
-    length = min(recipe.calibration_seq_length, model.decoder.context)
-    total = count + HELD_OUT
+    length = min(recipe.calibration_seq_length, model.decoder.context, *(() if count else (RANGE_LENGTH,)))
+    total = count + HELD_OUT if count else RANGE_SAMPLES
     given = cut_samples(documents, model.tokenizer, total, length, recipe.seed)
     own = write_samples(model, max(total - len(given), RANGE_SAMPLES), length, recipe.seed)
     pool = torch.cat([given, own])[:total]
@@ -90,4 +90,4 @@ def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) 
         if len(given) == total
         else f"your data ({len(given)} samples) and the model"
     )
-    return Calibration(pool[:count] if count else pool, pool[count:], own, source)
+    return Calibration(pool[:count] if count else pool, pool[-HELD_OUT:], own, source)

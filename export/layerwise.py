@@ -103,37 +103,42 @@ class Pass:
         self.readers([attention.q_proj, attention.k_proj, attention.v_proj], normed, expected)
         added = batched(exact.self_attn, expected, view)
         theirs = theirs + batched(exact.attention_out_norm, added)
-        gap = added if normalised else theirs - ours
-        ours = ours + batched(
-            block.attention_out_norm, self.writer(attention.o_proj, batched(attention.mix, normed, view), gap)
+        added = self.writer(
+            attention.o_proj, batched(attention.mix, normed, view), added if normalised else theirs - ours
         )
+        ours = ours + batched(block.attention_out_norm, added)
 
         expected = batched(exact.post_attention_layernorm, theirs)
         normed = batched(block.post_attention_layernorm, ours)
         self.readers([mlp.gate_proj, mlp.up_proj], normed, expected)
         added = batched(exact.mlp, expected)
         theirs = theirs + batched(exact.mlp_out_norm, added)
-        gap = added if normalised else theirs - ours
-        ours = ours + batched(block.mlp_out_norm, self.writer(mlp.down_proj, batched(mlp.mix, normed), gap))
+        mixed, gap = batched(mlp.mix, normed), added if normalised else theirs - ours
+        probes = {name: x.weight[:: max(1, x.shape[0] // PROBE_ROWS)].clone() for name, x in weighted(exact).items()}
+        del exact, expected, normed, added  # the last layer has the largest Hessian, which sets the peak of memory
+        ours = ours + batched(block.mlp_out_norm, self.writer(mlp.down_proj, mixed, gap))
 
         if self.solver.tune:
             inputs = entering[0 if self.recipe.quantized_inputs else 1]
             self.solver.tune(block, self.wanted, inputs, theirs, view, self.recipe)
             ours = batched(block, entering[0], view)
-        matrices = {name: layer.weight for name, layer in weighted(exact).items()}
-        probes = {name: matrix[:: max(1, len(matrix) // PROBE_ROWS)].clone() for name, matrix in matrices.items()}
         wanted = {self.names[layer]: matrix for layer, matrix in self.wanted.items() if self.effort.distill}
         return snapshot(block) | {"losses": self.losses, "probes": probes, "wanted": wanted}, theirs, ours
 
     def readers(self, layers: list[Linear], inputs: Tensor, expected: Tensor) -> None:
         """Layers that read the stream learn to see the float model's inputs in ours."""
         columns, fit = self.statistics(inputs, expected - inputs)
-        self.round({layer: refitted(layer.weight, fit) for layer in layers}, columns)
+        for layer in layers:
+            layer.assign(refitted(layer.weight, fit))
+        self.round(layers, columns)
 
     def writer(self, layer: Linear, inputs: Tensor, gap: Tensor) -> Tensor:
         """A layer that writes to the stream learns to close the gap. Returns its outputs, once quantized."""
         columns, fit = self.statistics(inputs, gap - batched(layer, inputs))
-        self.round({layer: layer.weight if fit is None else layer.weight + STREAM_SHARE * fit.T}, columns)
+        if fit is not None:
+            layer.assign(layer.weight.add(fit.T, alpha=STREAM_SHARE))
+            del fit
+        self.round([layer], columns)
         return batched(layer, inputs)
 
     def head(self, decoder: Decoder, inputs: Tensor, expected: Tensor) -> Snapshot:
@@ -158,20 +163,21 @@ class Pass:
         """The factored input Hessian, and the matrix for which `inputs @ fit` best predicts the misses."""
         gram, cross = moments(inputs.flatten(0, 1), misses.flatten(0, 1) if self.effort.refined else None)
         fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE * self.scarcity)))
+        del cross, misses
         gram = damped(gram, self.recipe.damping)
         order = pivot_order(gram) if self.recipe.act_order else torch.arange(len(gram), device=gram.device)
         return factor(gram, order), fit
 
-    def round(self, matrices: dict[Linear, Tensor], columns: Feedback) -> None:
+    def round(self, layers: list[Linear], columns: Feedback) -> None:
         keeps = self.solver.tune or self.effort.distill
 
         def solve(layer: Linear) -> tuple[QuantizedWeight, Tensor | None, float]:
             outputs = self.hessians.get(self.names[layer])
             outputs = None if outputs is None else outputs.to(self.device)
-            weight, wanted, loss = self.solve(matrices[layer], self.grids[layer], columns, outputs)
+            weight, wanted, loss = self.solve(layer.weight, self.grids[layer], columns, outputs)
             return weight, wanted if keeps else None, loss
 
-        for layer, (weight, wanted, loss) in zip(matrices, ranks.spread(solve, matrices), strict=True):
+        for layer, (weight, wanted, loss) in zip(layers, ranks.spread(solve, layers), strict=True):
             layer.quantize(weight.to(self.device))
             self.losses[self.names[layer]] = loss
             if wanted is not None:

@@ -23,6 +23,8 @@ def compile_files(model: Model, target: Target, recipe: Recipe, folder: Path) ->
     """Returns the manifest's `target`."""
     with stage("Compiling"), ThreadPoolExecutor() as pool:
         release_freed_memory()
+        for leftover in folder.glob(".*/"):  # the scratch folders of a run that was killed
+            shutil.rmtree(leftover)
         mismatch = pool.submit(tokens.native_mismatch, folder, model.tokenizer)
         facts = target.lower(model, folder, recipe.verify) | {
             "executorch_version": version("executorch"),

@@ -7,7 +7,7 @@ from export.activations import cache_bits, quantize_activations
 from export.alone import solve_tall
 from export.calibration import gather
 from export.mixed import spare_bytes
-from export.plan import EMBEDDING, HEAD, Plan, base_plan, weight_bytes
+from export.plan import EMBEDDING, Plan, base_plan, weight_bytes
 from export.quantize import calibrate, quantize
 from export.recipe import WEIGHT_OPTIONS, Recipe
 from export.solvers import SOLVERS
@@ -55,8 +55,9 @@ def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:
     made = model.history.get("recipe", {})
     asked = [name for name in WEIGHT_OPTIONS if getattr(recipe, name) != getattr(Recipe, name)]
     differing = [name for name in asked if json.dumps(getattr(recipe, name)) != json.dumps(made.get(name))]
-    bits = [w.grid.bits for name, w in quantized_weights(model.decoder).items() if name not in (EMBEDDING, HEAD)]
-    if recipe.quantization_mode and recipe.scheme.bits != min(bits, default=recipe.scheme.bits):
+    kinds = [(w.grid.bits, w.grid.floating) for w in quantized_weights(model.decoder.layers).values()]
+    wanted = recipe.scheme.bits, recipe.scheme.floating
+    if recipe.quantization_mode and wanted != min(kinds, default=wanted):
         differing.append("quantization_mode")
     if differing:
         raise Refusal(

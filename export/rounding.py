@@ -43,7 +43,7 @@ def compensate(
 
     zeros = torch.zeros_like(start.scales) if start.zeros is None else start.zeros.float()
     target, scales, shifts = arrange(matrix), per_weight(start.scales, 1.0), per_weight(zeros)
-    across = F.pad(columns.matrix.T, padding[2:] * 2).contiguous()
+    across = (F.pad(columns.matrix, padding[2:] * 2) if padding[3] else columns.matrix).T
     down = F.pad(rows.matrix, padding[:2] * 2) if rows else None
     within = torch.stack([across[at : at + block, at : at + block] for at in range(0, len(across), block)])
     # errors: target less result. carried: that, plus the feedback along its row, which is what later bands make up.

@@ -32,7 +32,7 @@ def set_dynamic(decoder: Decoder, dynamic: bool) -> None:
 
 
 def are_rounded(decoder: Decoder) -> bool:
-    return decoder.lm_head.dynamic or decoder.lm_head.out.encoding is not None
+    return decoder.norm.out.encoding is not None or getattr(decoder.lm_head, "dynamic", False)  # a packed head is not
 
 
 def clear(decoder: Decoder) -> None:

@@ -3,6 +3,7 @@
 Every private ExecuTorch name that the QNN backend uses is in this file.
 """
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,15 @@ def encoding(tensor: Tensor) -> tuple[Any, str, dict[str, Any]]:
     return dtype, "BLOCKWISE_EXPANSION", fields
 
 
+def laid_out(tensor: Tensor) -> np.ndarray:
+    """A constant's bytes as QNN reads them. They replace the tensor's own, which keeps them alive."""
+    assert tensor.data is not None
+    tensor.data = np.require(tensor.data, requirements="CW")
+    if (q := tensor.quantization) and q.bits == 4 and q.multiples is None:
+        tensor.data &= 0x0F  # QNN reads the low half of each byte, and packs them itself
+    return tensor.data
+
+
 class Wrappers:
     """One graph, as the adaptor's objects."""
 
@@ -74,7 +84,7 @@ class Wrappers:
                 len(tensor.shape),
                 list(tensor.shape),
                 [],
-                np.array([]) if tensor.data is None else tensor.data,
+                np.array([]) if tensor.data is None else laid_out(tensor),
                 False,  # no copy: the graph outlives the compilation
             )
         return self.tensors[tensor]
@@ -100,39 +110,32 @@ def options(soc: str, shared: bool, log_level: Any) -> bytes:
     return option_to_flatbuffer(qc_schema.QnnExecuTorchOptions(chip, backend, log_level=log_level))
 
 
-def compile_context(graphs: dict[str, Graph], soc: str, shared: bool) -> bytes:
+def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool) -> None:
     manager = qnn.QnnManager(options(soc, shared, LogLevel.kLogLevelInfo))  # this level prints the DDR summary
     if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
         raise HalfbyteError(f"QNN could not start its HTP backend for {soc}.")
     wrapped = [Wrappers(graph).ops for graph in graphs.values()]
-    context = bytes(manager.Compile(list(graphs), wrapped))
-    if not context:
+    context = manager.Compile(list(graphs), wrapped)
+    if not len(context):
         for graph in graphs.values():
             for op, wrapper in zip(graph.ops, Wrappers(graph).ops, strict=True):
                 if not manager.IsNodeSupportedByBackend([wrapper]):
                     raise HalfbyteError(f"QNN rejects the op {op.name} ({op.kind}) on {soc}.")
         raise HalfbyteError(f"The HTP compiler accepted each op, but could not compile the graph for {soc}.")
+    path.write_bytes(context)
     manager.Destroy()
-    return context
 
 
-def write_pte(path: Path, program: Program, soc: str, shared: bool) -> None:
-    """A delegate call for each shard of each method. With `shared`, the methods of a shard are one context."""
-    file, spec = pte.File(), options(soc, shared, LogLevel.kLogLevelError)
-    parts = [{name: graph.part(stages) for name, graph in program.graphs.items()} for stages in program.shards]
-    contexts: list[dict[str, bytes]] = []
-    for graphs in parts:
-        if shared:
-            contexts.append(dict.fromkeys(graphs, compile_context(graphs, soc, True)))
-        else:
-            contexts.append({name: compile_context({name: graph}, soc, False) for name, graph in graphs.items()})
+def write_pte(path: Path, program: Program, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:
+    """`calls` has, for each method, each shard's ports and the file of its context."""
+    file, spec, read = pte.File(), options(soc, shared, LogLevel.kLogLevelError), cache(Path.read_bytes)
     for name, graph in program.graphs.items():
         method = pte.Method(name, file)
         ports = {port: method.tensor(port.dtype, port.shape, program.planned) for port in graph.inputs + graph.outputs}
-        for graphs, context in zip(parts, contexts, strict=True):
-            arguments = graphs[name].inputs + graphs[name].outputs
+        for part, context in calls[name]:
+            arguments = part.inputs + part.outputs
             ports |= {port: method.tensor(port.dtype, port.shape) for port in arguments if port not in ports}
-            method.delegate("QnnBackend", context[name], [ports[port] for port in arguments], qnn_compile_spec=spec)
+            method.delegate("QnnBackend", read(context), [ports[port] for port in arguments], qnn_compile_spec=spec)
         method.finish([ports[port] for port in graph.inputs], [ports[port] for port in graph.outputs])
     file.write(path, program.constants, qnn.GetQNNCtxBinAlignment())
 

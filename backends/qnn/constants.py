@@ -18,15 +18,13 @@ def encoded(name: str, values: torch.Tensor, encoding: Encoding) -> Tensor:
 
 
 def filters(name: str, weight: QuantizedWeight) -> Tensor:
-    """A 1x1 convolution's [1, 1, in, out]."""
-    codes, scales, multiples = weight.codes.cpu().T.contiguous()[None, None], weight.scales.cpu(), None
+    """A 1x1 convolution's [1, 1, in, out]. It is a view, since a copy of every matrix would double the memory."""
+    codes, scales, multiples = weight.codes.cpu().numpy().T[None, None], weight.scales.cpu(), None
     if weight.grid.lpbq:
         scales, blocks = lpbq_parts(scales)
         multiples = blocks.to(torch.uint8).numpy()
-    elif weight.grid.bits == 4:
-        codes = codes & 0x0F  # QNN reads the low half of each byte, and packs them itself
     quantization = Quantization(weight.grid.bits, True, scales.flatten().numpy(), axis=3, multiples=multiples)
-    return Tensor(name, tuple(codes.shape), quantization, codes.numpy())
+    return Tensor(name, codes.shape, quantization, codes)
 
 
 def columns(weight: QuantizedWeight, indices: torch.Tensor) -> QuantizedWeight:

@@ -1,10 +1,12 @@
 """Turns a quantized model into a program, and has the HTP compiler make a `.pte` of it."""
 
 import re
+import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Self
 
 from backends.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
@@ -62,35 +64,38 @@ def floor(graph: Graph) -> int:
     return sum(tensor.bytes for tensor in weights + caches)
 
 
-class Compiler:
+class Compiler(QnnProcess):
     """The HTP compiler, in a process of its own. It loads while the caller builds a program."""
 
     def __init__(self) -> None:
-        self.process = QnnProcess()
-        self.process.start("backends.qnn.compiler:sdk_version")
+        super().__init__()
+        self.start("backends.qnn.compiler:sdk_version")
 
-    def start(self, program: Program, soc: str, path: Path, shared_weights: bool = False) -> Self:
-        self.version: str = self.process.result()
-        self.floors = {method: floor(graph) for method, graph in program.graphs.items()}
-        self.process.start("backends.qnn.compiler:write_pte", path.resolve(), program, soc, shared_weights)
-        return self
+    @cached_property
+    def version(self) -> str:
+        return self.result()
 
-    def wait(self) -> Compiled:
-        self.process.result()
-        methods, traffic = list(self.floors), {method: Counter(floor=size) for method, size in self.floors.items()}
-        for index, text in enumerate(self.process.output().split("DDR bandwidth summary")[1:]):  # shard by shard
-            counts = {key: int(count) for key, count in re.findall(r"(\w+)_bytes=(\d+)", text)}
-            traffic[methods[index % len(methods)]].update(counts)
-        self.process.close()
-        return Compiled(self.version, {method: dict(counts) for method, counts in traffic.items()})
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.close()
+    def compile(self, program: Program, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
+        """One context at a time, which bounds the memory. With shared weights, a shard's methods are one context."""
+        version, methods = self.version, list(program.graphs)
+        traffic = {method: Counter(floor=floor(graph)) for method, graph in program.graphs.items()}
+        calls: dict[str, list[tuple[Graph, Path]]] = {method: [] for method in methods}
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".contexts-") as folder:
+            for stages, together in product(program.shards, [methods] if shared_weights else [[m] for m in methods]):
+                parts = {method: program.graphs[method].part(stages) for method in together}
+                context, seen = Path(folder) / f"{together[0]}-{stages.start}", len(self.output())
+                self.call("backends.qnn.compiler:compile_context", context, parts, soc, shared_weights)
+                for method, summary in zip(
+                    parts, self.output()[seen:].split("DDR bandwidth summary")[1:], strict=False
+                ):
+                    traffic[method].update({key: int(n) for key, n in re.findall(r"(\w+)_bytes=(\d+)", summary)})
+                for method, part in parts.items():
+                    calls[method].append((part.hollow(), context))
+            hollow = replace(program, graphs={method: graph.hollow() for method, graph in program.graphs.items()})
+            self.call("backends.qnn.compiler:write_pte", path.resolve(), hollow, calls, soc, shared_weights)
+        return Compiled(version, {method: dict(counts) for method, counts in traffic.items()})
 
 
 def compile_program(program: Program, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
     with Compiler() as compiler:
-        return compiler.start(program, soc, path, shared_weights).wait()
+        return compiler.compile(program, soc, path, shared_weights)

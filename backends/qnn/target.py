@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from backends.qnn import encodings
-from backends.qnn.lower import Compiler, build_program
+from backends.qnn.lower import Compiled, Compiler, build_program
 from backends.qnn.probe import first_divergence
 from backends.qnn.program import Program
 from backends.qnn.shards import choose_shards, layer_sizes
@@ -65,18 +66,20 @@ class QnnTarget:
         soc, context = self.soc, model.decoder.context
         phone_file, host_file = folder / bundle.PHONE_PTE, folder / bundle.EMULATOR_PTE
         shared, size = soc.shares_weights and not self.inplace, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
-        with ExitStack() as stack:
-            phone = stack.enter_context(Compiler())
-            host = stack.enter_context(Compiler()) if for_host and shared else None
+        files = {phone_file: shared} | ({host_file: False} if for_host and shared else {})
+        # The compilers close first, so that an error or a Ctrl-C does not wait for their threads.
+        with ThreadPoolExecutor(2 if size < SIDE_BY_SIDE else 1) as pool, ExitStack() as stack:
+            compilers = {path: stack.enter_context(Compiler()) for path in files}
             program = self.program(model)
-            phone.start(program, soc.model, phone_file, shared)
-            early = host and size < SIDE_BY_SIDE and host.start(program, soc.model, host_file)
-            fingerprint = program.fingerprint
-            compiled = phone.wait()
-            if host:
-                (early or host.start(program, soc.model, host_file)).wait()
-            elif for_host:  # with no weights shared, the emulator can load the phone's own file
-                shutil.copyfile(phone_file, host_file)
+
+            def build(path: Path) -> Compiled:
+                with compilers[path] as compiler:
+                    return compiler.compile(program, soc.model, path, files[path])
+
+            results, fingerprint = pool.map(build, files), program.fingerprint
+            compiled, *_ = results
+        if for_host and not shared:  # the emulator can load the phone's own file
+            shutil.copyfile(phone_file, host_file)
         return {
             "backend": "qnn",
             "soc": soc.model,

@@ -1,7 +1,7 @@
 """The real compiler and the real emulator, on tiny models."""
 
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 
 import tiny
 from backends.qnn import lower, visitors
-from backends.qnn.lower import build_program, compile_program
+from backends.qnn.lower import Compiler, build_program, compile_program
 from backends.qnn.probe import first_divergence
 from backends.qnn.socs import SOCS, find_soc
 from export.activations import quantize_activations
@@ -22,7 +22,6 @@ from runtime.activations import spikes
 from runtime.checkpoint.load import load_model
 from runtime.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.qnn.engine import QnnEngine
-from runtime.qnn.process import QnnProcess
 from runtime.weights import QuantizedWeight
 
 CHUNK = 16
@@ -33,10 +32,15 @@ def model(checkpoint):
     return tiny.quantized(checkpoint)
 
 
-def verified(model, program, folder):
-    compile_program(program, "SM8650", folder / "test.pte")
-    with QnnEngine(folder / "test.pte") as engine:
-        return verify(model, engine, *script(model, CHUNK))
+@pytest.fixture(scope="module")
+def verified(tmp_path_factory):
+    def run(model, program):
+        compiler.compile(program, "SM8650", path := tmp_path_factory.mktemp("verified") / "test.pte")
+        with QnnEngine(path) as engine:
+            return verify(model, engine, *script(model, CHUNK))
+
+    with Compiler() as compiler:
+        yield run
 
 
 def test_each_method_is_one_delegate_call_in_the_stock_contract(bundle):
@@ -83,18 +87,18 @@ def test_a_cache_has_one_encoding_in_and_out_of_both_methods(model):
     ],
     ids=["8-bit weights and a 16-bit cache", "blocks and mixed precision"],
 )
-def test_other_grids_match_eager(checkpoint, tmp_path, options):
+def test_other_grids_match_eager(checkpoint, verified, options):
     model = tiny.quantized(checkpoint, **options)
-    assert max(verified(model, build_program(model, CHUNK), tmp_path).kl.values()) < 0.002
+    assert max(verified(model, build_program(model, CHUNK)).kl.values()) < 0.002
 
 
-def test_a_spiking_channel_takes_the_side_path(checkpoint, tmp_path):
+def test_a_spiking_channel_takes_the_side_path(checkpoint, verified):
     model, recipe = tiny.quantized(checkpoint, group_size=32), Recipe(kv_bits=16)
     gate = model.decoder.layers[1].mlp.gate_proj
     gate.bias[5] = 60.0
     quantize_activations(model, gather(model, recipe, [], 0), recipe)
     assert [5 in channels for channels in spikes(model.decoder)] == [False, True]
-    assert max(verified(model, build_program(model, CHUNK), tmp_path).kl.values()) < 0.002
+    assert max(verified(model, build_program(model, CHUNK)).kl.values()) < 0.002
 
 
 def test_the_graph_floors_padding_rows(bundle, checkpoint):
@@ -130,7 +134,7 @@ def backward_rope(program):
     ("fault", "place"),
     [(corrupt_scale, "layer 1's MLP"), (shallow_mask, "layer 0's attention"), (backward_rope, "layer 0's attention")],
 )
-def test_verification_catches_a_fault_and_names_its_layer(model, tmp_path, fault, place):
+def test_verification_catches_a_fault_and_names_its_layer(model, verified, fault, place):
     program = build_program(model, CHUNK)
     sound = program.fingerprint
     fault(program)
@@ -138,7 +142,7 @@ def test_verification_catches_a_fault_and_names_its_layer(model, tmp_path, fault
     tokens, calls = script(model, CHUNK)
     cause = first_divergence(model, program, find_soc("SM8650"), tokens, list(chain(*calls.values())))
     with pytest.raises(CheckFailed, match=f"does not match the eager model.*\nThey first part in {place}"):
-        verified(model, program, tmp_path).require(cause)
+        verified(model, program).require(cause)
 
 
 def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
@@ -161,18 +165,16 @@ def test_the_file_holds_the_codes_and_scales_that_were_checked(bundle):
     assert program.fingerprint == bundle[1]["target"]["ops_sha256"]
     (stored,) = tensors(program, "layers.0.mlp.up_proj.weight")
     weight: QuantizedWeight = model.decoder.layers[0].mlp.up_proj.quantized
-    assert np.array_equal((stored.data[0, 0] << 4 >> 4).T, weight.codes)
+    assert np.array_equal(stored.data[0, 0].T, weight.codes)
     assert np.array_equal(stored.quantization.scales, weight.scales[:, 0])
 
 
 def test_every_other_htp_generation_compiles_both_caches(model, tmp_path):
     programs = build_program(model, CHUNK), build_program(model, 1)
-    for soc in map(find_soc, ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"]):
-        with QnnProcess() as process:
-            for program in programs:
-                path = tmp_path / f"{soc.model}-{len(program.graphs)}.pte"
-                process.call("backends.qnn.compiler:write_pte", path, program, soc.model, soc.shares_weights)
-                assert path.stat().st_size > 100_000
+    with Compiler() as compiler:
+        for soc, program in product(map(find_soc, ["SM8350", "SM8450", "SM8550", "SM8750", "SM8850"]), programs):
+            compiled = compiler.compile(program, soc.model, tmp_path / "test.pte", soc.shares_weights)
+            assert all(traffic["read_total"] > traffic["floor"] for traffic in compiled.traffic.values())
 
 
 def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
@@ -184,11 +186,11 @@ def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
     assert decode["floor"] < decode["read_total"] and decode["spill"] == 0
 
 
-def test_attention_head_by_head_matches_eager(model, tmp_path, monkeypatch):
+def test_attention_head_by_head_matches_eager(model, verified, monkeypatch):
     monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
     program = build_program(model, CHUNK)
     assert [sum(op.kind == "Softmax" for op in graph.ops) for graph in program.graphs.values()] == [2, 8]
-    assert max(verified(model, program, tmp_path).kl.values()) < 0.002
+    assert max(verified(model, program).kl.values()) < 0.002
 
 
 def test_the_soc_table_is_that_of_executorch():

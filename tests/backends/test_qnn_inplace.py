@@ -11,7 +11,7 @@ from backends.builder import Builder
 from backends.graph import Tensor
 from backends.qnn.build import finish
 from backends.qnn.constants import per_tensor
-from backends.qnn.lower import build_program, compile_program
+from backends.qnn.lower import Compiler, build_program, compile_program
 from backends.qnn.program import Program
 from backends.qnn.visitors import VISITORS
 from eval.metrics import divergence
@@ -22,7 +22,6 @@ from runtime.engine import EagerEngine
 from runtime.errors import Refusal
 from runtime.generation import generate
 from runtime.qnn.engine import QnnEngine
-from runtime.qnn.process import QnnProcess
 from runtime.taps import Encoding
 
 
@@ -38,7 +37,8 @@ def inplace(tmp_path_factory):
 def child(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(request.path.parent))
-        with QnnProcess() as process:
+        with Compiler() as process:
+            assert process.version
             yield process
 
 
@@ -114,7 +114,7 @@ def test_the_visitor_is_torch_index_put(child, tmp_path_factory, data):
     ports += [] if constant else [Tensor("positions", (len(places),), plain=kind)]
     graph, path = lowered(put, ports, root), tmp_path_factory.mktemp("put") / "put.pte"
     assert sum(op.kind == "ScatterElements" for op in graph.ops) == 1
-    child.call("backends.qnn.compiler:write_pte", path, Program({"forward": graph}, {}, [range(1)]), "SM8650", False)
+    child.compile(Program({"forward": graph}, {}, [range(1)]), "SM8650", path)
     inputs = [tensor.numpy().astype(port.dtype) for tensor, port in zip((x, values, positions), ports, strict=False)]
     assert child.call("stock_runner:execute", path, inputs).tolist() == put(root, x, values).tolist()
 

@@ -141,13 +141,13 @@ def test_a_second_run_on_one_folder_is_refused_and_harms_nothing(whole, tmp_path
 
 
 def test_a_crash_in_qnn_is_a_clear_error_and_the_checkpoint_survives(whole, tmp_path, monkeypatch):
-    wait = Compiler.wait
+    compile_ = Compiler.compile
 
-    def crash(compiler):
-        compiler.process.child.send_signal(signal.SIGSEGV)
-        return wait(compiler)
+    def crash(compiler, *arguments):
+        compiler.child.send_signal(signal.SIGSEGV)
+        return compile_(compiler, *arguments)
 
-    monkeypatch.setattr(Compiler, "wait", crash)
+    monkeypatch.setattr(Compiler, "compile", crash)
     with pytest.raises(HalfbyteError, match=r"QNN library stopped \(Segmentation fault\)"):
         export(replace(whole[1], output_dir=tmp_path / "out", eval_only=False, verify=False))
     assert_same(tmp_path / "out-unfinished", whole[0])
