@@ -29,7 +29,7 @@ from runtime.checkpoint.load import load_model, open_checkpoint
 from runtime.checkpoint.save import save_model
 from runtime.errors import HalfbyteError, Refusal
 from runtime.files import read_text
-from runtime.layers import grids_of, place
+from runtime.layers import grids_of, place, weighted
 from runtime.model import Model
 from runtime.progress import journal, note, stage
 from runtime.source import canonical, to_json
@@ -144,12 +144,14 @@ def keep_unfinished(steps: Work, folder: Path, manifest: Manifest) -> Path:
 
 
 def describe(model: Model, recipe: Recipe) -> Manifest:
+    shapes = [layer.shape for layer in weighted(model.decoder).values()]  # a tied head, the last, counts once
     return {
         "source": to_json(canonical(recipe.model)),
         "recipe": asdict(recipe),
         "context": model.decoder.context,
         "stop_tokens": list(model.tokenizer.stop_ids),
         "solved": model.history,
+        "weights": sum(rows * columns for rows, columns in shapes[: -1 if model.decoder.config.tied else None]),
         "bits_per_weight": bits_per_weight(model.decoder, grids_of(model.decoder)),
         "cache_bits": cache_bits(model),
     }

@@ -117,8 +117,7 @@ class EagerEngine(Engine):
         self.decoder, self.context = decoder, decoder.context
         self.caches = [BufferCache(self.context) for _ in decoder.layers]
         self.label = f"in eager mode on {self.device}"
-        # Rounded activations magnify the last bits, in which a wider call differs. A packed or split model has none.
-        if not (isinstance(decoder.lm_head, Linear) and are_rounded(decoder)):
+        if not are_rounded(decoder):  # rounded activations magnify the last bits, in which a wider call differs
             self.draft_cost = 0.15
 
     @property
