@@ -27,6 +27,7 @@ class Answer:
     question: str
     text: str
     loops: bool
+    reference: str  # the reference model's own answer
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,16 @@ def check_answers(model: Model, reference: Engine) -> Answers | None:
     prompts = {question: prompt for question, prompt in asked.items() if len(prompt) < context}
     if not prompts:
         return None
-    written: dict[str, list[int]] = {question: [] for question in prompts}
     engine, lengths = EagerEngine(model.decoder), [len(prompt) for prompt in prompts.values()]
-    scripts = [answering(prompts[q], ids, lambda ids: ids[-1] in tokenizer.stop_ids) for q, ids in written.items()]
-    engine.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
-    written = ranks.from_first(written)
-    answers = [Answer(question, tokenizer.decode(ids), ends_in_loop(ids)) for question, ids in written.items()]
-    windows = [prompts[question] + ids for question, ids in written.items()]
+
+    def answer(writer: Engine) -> list[list[int]]:
+        written: list[list[int]] = [[] for _ in prompts]
+        pairs = zip(prompts.values(), written, strict=True)
+        scripts = [answering(prompt, ids, lambda ids: ids[-1] in tokenizer.stop_ids) for prompt, ids in pairs]
+        writer.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
+        return written
+
+    rows = list(zip(prompts, *ranks.spread(answer, [engine, reference]), strict=True))
+    answers = [Answer(q, tokenizer.decode(ours), ends_in_loop(ours), tokenizer.decode(its)) for q, ours, its in rows]
+    windows = [prompts[question] + ours for question, ours, _ in rows]
     return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))

@@ -68,7 +68,9 @@ def on_text(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, A
 
     result = evaluate(model, args.text, args.max_seq_len, args.limit, args.reference, execution.from_flags(args))
     figures = {name: value for name, value in asdict(result).items() if value is not None}
-    return figures, "\n".join(f"{name:<22}{round(value, 4)}" for name, value in figures.items())
+    return figures, "\n".join(
+        f"{name:<22}{round(value, 4)}" for name, value in figures.items() if name != "kl_by_position"
+    )
 
 
 def on_tasks(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -21,6 +21,7 @@ class Score:
     reference_perplexity: float | None = None
     kl: float | None = None  # from the reference to the model, in nats per token
     top1: float | None = None
+    kl_by_position: list[float] | None = None  # the mean over each stretch of ROWS positions
 
 
 def divergence(reference: Tensor, logits: Tensor) -> Tensor:
@@ -44,7 +45,8 @@ def score(
 
     Models are compared on the first `vocabulary` logits, since rows beyond the tokenizer's are padding.
     """
-    count, loss, reference_loss, kl, agreed = 0, 0.0, 0.0, 0.0, 0
+    # For each stretch of positions: tokens, the two models' losses, KL, and agreements.
+    sums = torch.zeros(-(-(max(map(len, windows)) - 1) // ROWS), 5, dtype=torch.float64)
     whole = all(model.ranks == 1 for model in (engine, reference) if model)  # then each rank can score its own windows
     for index, window in track(ranks.mine(list(enumerate(windows))) if whole else enumerate(windows)):
         for model in filter(None, (engine, reference)):
@@ -55,16 +57,16 @@ def score(
             logits, expected = engine.feed(piece), reference.feed(piece) if reference else None
             for row in range(max(0, skip[index] - 1 - start) if skip else 0, len(targets), ROWS):
                 rows = slice(row, row + ROWS)
-                count += len(targets[rows])
-                loss += surprise(logits[rows], targets[rows]).item()
+                figures = [len(targets[rows]), surprise(logits[rows], targets[rows]).item(), 0, 0, 0]
                 if expected is not None:
-                    reference_loss += surprise(expected[rows], targets[rows]).item()
                     p, q = expected[rows, :vocabulary], logits[rows, :vocabulary].to(expected.device)
-                    kl += divergence(p, q).sum().item()
-                    agreed += int((p.argmax(-1) == q.argmax(-1)).sum())
-    if whole:
-        sums = zip(*ranks.gathered((count, loss, reference_loss, kl, agreed)), strict=True)
-        count, loss, reference_loss, kl, agreed = map(sum, sums)
+                    agreed, theirs = (p.argmax(-1) == q.argmax(-1)).sum(), surprise(expected[rows], targets[rows])
+                    figures[2:] = theirs.item(), divergence(p, q).sum().item(), agreed.item()
+                sums[(start + row) // ROWS] += torch.tensor(figures, dtype=torch.float64)
+    sums = torch.stack(ranks.gathered(sums)).sum(0) if whole else sums
+    count = int(sums[:, 0].sum())
+    _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()
     if reference is None:
-        return Score(count, math.exp(loss / count))
-    return Score(count, math.exp(loss / count), math.exp(reference_loss / count), kl / count, agreed / count)
+        return Score(count, math.exp(loss))
+    by_position = None if skip else (sums[:, 3] / sums[:, 0]).tolist()
+    return Score(count, math.exp(loss), math.exp(reference_loss), kl, top1, by_position)

@@ -1,5 +1,6 @@
 """The KL after each stage, on the start of the check text. It is reported, and never steers a choice."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 from eval.metrics import divergence
 from export.work import Work, digest
 from runtime.decoder import Decoder
+from runtime.hooks import watching
 from runtime.model import Model
 
-PROBE_TOKENS = 512
+PROBE_TOKENS, LAYER_TOKENS = 512, 96
 
 
 class Ladder:
@@ -31,3 +33,18 @@ class Ladder:
             return divergence(self.expected, self.logits(decoder)).mean().item()
 
         self.rungs[name] = self.work.keep(digest(name), measure)
+
+    def by_layer(self, decoder: Decoder, rotated: Callable[[Tensor], Tensor]) -> list[float]:
+        """After each layer, the stream's error as a share of its length. `rotated` puts the source's in our basis."""
+
+        def streams(model: Decoder) -> list[Tensor]:
+            seen: list[Tensor] = []
+            with watching(dict.fromkeys(model.blocks, seen.append)):
+                model.hidden(self.tokens[:, :LAYER_TOKENS])
+            return seen
+
+        def measure() -> list[float]:
+            pairs = zip(map(rotated, streams(self.model.decoder)), streams(decoder), strict=True)
+            return [((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).mean().item() for exact, ours in pairs]
+
+        return self.work.keep("layers", measure)

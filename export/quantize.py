@@ -68,6 +68,7 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
         "transforms": exact.steps,
         "calibration": {"source": calibration.source, "tokens": calibration.samples.numel()},
         "stages": ladder.rungs,
+        "error_by_layer": ladder.by_layer(decoder, exact.rotated),
         "grids": Counter(map(str, grids_of(decoder.layers).values())),
     }
     return replace(quantized, history=history)

@@ -1,10 +1,13 @@
 """Runs the compiled program, and compares it with the eager model that was checked."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import torch
+
 from backends.target import Calls
-from eval.metrics import divergence
+from eval.metrics import divergence, surprise
 from eval.text import windows
 from runtime.engine import EagerEngine, Engine
 from runtime.errors import CheckFailed
@@ -19,6 +22,8 @@ STEPS, STEPS_AFTER_CHUNKS = 24, 6
 class Verification:
     kl: dict[str, float]
     top1: float
+    tokens: int
+    perplexity: dict[str, float]  # of the eager and the compiled model, on those tokens
     tolerance: float = TOLERANCE
 
     @property
@@ -49,18 +54,22 @@ def script(model: Model, chunk: int | None) -> tuple[list[int], dict[str, Calls]
     length = min(read + steps, context)
     first = length - steps if chunk and chunk > 1 else read  # two chunks may fill the context
     calls["decoding"] = [(at, at + 1) for at in range(first, length)]
-    return (windows(model.tokenizer, None, length, 1)[0] * length)[:length], calls
+    return (windows(model.tokenizer, None, length + 1, 1)[0] * length)[: length + 1], calls  # and the token after
 
 
 def verify(model: Model, compiled: Engine, tokens: list[int], calls: dict[str, Calls]) -> Verification:
     vocabulary = len(model.tokenizer)
-    expected = EagerEngine(model.decoder).feed(tokens)[:, :vocabulary].cpu()
+    expected = EagerEngine(model.decoder).feed(tokens[:-1])[:, :vocabulary].cpu()
     errors: dict[str, list[float]] = {part: [] for part in calls}
-    agreed = []
+    agreed, losses = [], {"eager": 0.0, "compiled": 0.0}
     for part, (start, end) in track((part, span) for part, spans in calls.items() for span in spans):
         compiled.rewind(start)
         logits = compiled.feed(tokens[start:end])
         rows = expected[end - len(logits) : end]
         errors[part] += divergence(rows, logits[:, :vocabulary]).tolist()
         agreed += (rows.argmax(-1) == logits.argmax(-1)).tolist()
-    return Verification({part: sum(kls) / len(kls) for part, kls in errors.items()}, sum(agreed) / len(agreed))
+        targets = torch.tensor(tokens[end - len(logits) + 1 : end + 1])
+        for name, predicted in zip(losses, (rows, logits), strict=True):
+            losses[name] += surprise(predicted[:, :vocabulary], targets).item()
+    kl, count = {part: sum(kls) / len(kls) for part, kls in errors.items()}, len(agreed)
+    return Verification(kl, sum(agreed) / count, count, {name: math.exp(loss / count) for name, loss in losses.items()})

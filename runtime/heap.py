@@ -4,16 +4,29 @@ import ctypes
 import gc
 import os
 import platform
+import threading
+import time
+from functools import cache
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # mallopt's parameters
+TRIM_SECONDS = 8
 
 
+@cache
 def tune_allocators() -> None:
     """glibc returns each large tensor to the system and faults it in again, which can outlast the arithmetic."""
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # else a GPU's memory fragments
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 256 << 20)
         ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, 512 << 20)
+        threading.Thread(target=trim_now_and_then, daemon=True).start()
+
+
+def trim_now_and_then() -> None:
+    """Holes in the heap that nothing fits again would otherwise add up to gigabytes."""
+    while True:
+        time.sleep(TRIM_SECONDS)
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_freed_memory() -> None:
