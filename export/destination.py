@@ -47,11 +47,12 @@ def publish(work: Path, folder: Path) -> Path:
     except Refusal:
         folder = unused(folder)
     if folder.exists() and (folder.is_mount() or folder.samefile(".")):  # such a folder must stay where it is
-        for old in folder.iterdir():
-            shutil.rmtree(old) if old.is_dir() else old.unlink()
+        for path in folder.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         for new in sorted(work.iterdir(), key=lambda path: path.name == bundle.MANIFEST):
             shutil.move(new, folder)
         return folder
     if folder.exists():
-        folder.rename(work.with_name("old"))
+        shutil.rmtree(old := work.with_name("old"), ignore_errors=True)
+        folder.rename(old)
     return work.rename(folder)

@@ -9,6 +9,7 @@ from typing import Any
 
 from backends.target import Target
 from export import tokens
+from export.check import float_reference
 from export.recipe import Recipe
 from export.verify import script, verify
 from runtime import bundle
@@ -46,7 +47,7 @@ def verify_files(model: Model, target: Target, folder: Path, manifest: dict[str,
     with stage("Verifying"):
         release_freed_memory()
         with open_program(folder / ran, manifest, as_on_phone=True) as engine:
-            verification = verify(model, engine, text, calls)
+            verification = verify(model, engine, text, calls, float_reference(model)[1])
     manifest["verification"] = {"ran": ran, **asdict(verification)}
     if verification.failed:
         with stage("Finding the cause"):

@@ -22,6 +22,7 @@ from export.check import check, require
 from export.lowering import compile_files, verify_files
 from export.plan import bits_per_weight
 from export.recipe import Recipe
+from export.report import write_report
 from export.reuse import needs_solving, planned_grids, prepare
 from export.work import Work, code_digest, model_digest, workshop
 from runtime import bundle, ranks
@@ -85,6 +86,7 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
                     verify_files(model, target, staged, manifest)
         except HalfbyteError as error:
             if ranks.rank() == 0:
+                manifest["failure"] = str(error)
                 error.add_note(f"The quantized checkpoint is kept in {keep_unfinished(steps, folder, manifest)}.")
             raise
         manifest["seconds"] = times.seconds | {"Total": time.perf_counter() - began}
@@ -127,7 +129,8 @@ def save(model: Model, recipe: Recipe, staged: Path) -> None:
 
 def seal(steps: Work, folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:
     """Move the staged files into place. The steps that wrote them are forgotten first."""
-    manifest = bundle.write_manifest(staged := steps.folder / "new", manifest)
+    write_report(staged := steps.folder / "new", manifest)
+    manifest = bundle.write_manifest(staged, manifest)
     for step in ("compiled", "saved"):
         steps.drop(step)
     return destination.publish(staged, folder), manifest
@@ -149,6 +152,7 @@ def describe(model: Model, recipe: Recipe) -> Manifest:
         "source": to_json(canonical(recipe.model)),
         "recipe": asdict(recipe),
         "context": model.decoder.context,
+        "can_chat": model.tokenizer.can_chat,
         "stop_tokens": list(model.tokenizer.stop_ids),
         "solved": model.history,
         "weights": sum(rows * columns for rows, columns in shapes[: -1 if model.decoder.config.tied else None]),

@@ -65,6 +65,7 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
             ladder.add("dynamic activations" if target.dynamic else "static activations and cache", decoder)
     history = {
         "recipe": asdict(recipe),
+        "mode": "-".join(recipe.mode),
         "transforms": exact.steps,
         "calibration": {"source": calibration.source, "tokens": calibration.samples.numel()},
         "stages": ladder.rungs,

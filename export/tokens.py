@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from eval.text import BUILT_IN
+from runtime.child import Child
 from runtime.errors import HalfbyteError
 from runtime.files import read_text
-from runtime.qnn.process import QnnProcess
 from runtime.tokenizer import Tokenizer
 
 # The stock runner stops at a token that it derives from --decoder_model_version, and wraps prompts to match.
@@ -29,7 +29,7 @@ def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
     """None if ExecuTorch's C++ tokenizer gives the same ids as the one that the model was checked with."""
     passages = read_text(BUILT_IN).split("\n\n")
     try:
-        with QnnProcess() as process:  # like QNN, it prints to the C streams and can abort
+        with Child("tokenizer") as process:
             found = process.call(f"{__name__}:native_ids", folder.resolve() / native_file(tokenizer), passages)
     except HalfbyteError:
         return f"ExecuTorch's C++ tokenizer cannot load {native_file(tokenizer)}"

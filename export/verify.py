@@ -23,7 +23,7 @@ class Verification:
     kl: dict[str, float]
     top1: float
     tokens: int
-    perplexity: dict[str, float]  # of the eager and the compiled model, on those tokens
+    perplexity: dict[str, float]  # of each model, on those tokens
     tolerance: float = TOLERANCE
 
     @property
@@ -57,19 +57,23 @@ def script(model: Model, chunk: int | None) -> tuple[list[int], dict[str, Calls]
     return (windows(model.tokenizer, None, length + 1, 1)[0] * length)[: length + 1], calls  # and the token after
 
 
-def verify(model: Model, compiled: Engine, tokens: list[int], calls: dict[str, Calls]) -> Verification:
-    vocabulary = len(model.tokenizer)
-    expected = EagerEngine(model.decoder).feed(tokens[:-1])[:, :vocabulary].cpu()
-    errors: dict[str, list[float]] = {part: [] for part in calls}
-    agreed, losses = [], {"eager": 0.0, "compiled": 0.0}
+def verify(
+    model: Model, compiled: Engine, tokens: list[int], calls: dict[str, Calls], reference: Model | None = None
+) -> Verification:
+    """The reference only adds its perplexity on the same tokens."""
+    vocabulary, positions, parts, pieces = len(model.tokenizer), list[int](), list[str](), []
     for part, (start, end) in track((part, span) for part, spans in calls.items() for span in spans):
         compiled.rewind(start)
-        logits = compiled.feed(tokens[start:end])
-        rows = expected[end - len(logits) : end]
-        errors[part] += divergence(rows, logits[:, :vocabulary]).tolist()
-        agreed += (rows.argmax(-1) == logits.argmax(-1)).tolist()
-        targets = torch.tensor(tokens[end - len(logits) + 1 : end + 1])
-        for name, predicted in zip(losses, (rows, logits), strict=True):
-            losses[name] += surprise(predicted[:, :vocabulary], targets).item()
-    kl, count = {part: sum(kls) / len(kls) for part, kls in errors.items()}, len(agreed)
-    return Verification(kl, sum(agreed) / count, count, {name: math.exp(loss / count) for name, loss in losses.items()})
+        pieces.append(compiled.feed(tokens[start:end]))
+        positions += range(end - len(pieces[-1]), end)
+        parts += [part] * len(pieces[-1])
+    others = {"eager": model, "float": reference}
+    logits = {name: EagerEngine(x.decoder).feed(tokens[:-1])[positions].cpu() for name, x in others.items() if x}
+    logits = {name: rows[:, :vocabulary] for name, rows in (logits | {"compiled": torch.cat(pieces)}).items()}
+    errors, targets = divergence(logits["eager"], logits["compiled"]), torch.tensor(tokens[1:])[positions]
+    return Verification(
+        {part: errors[[each == part for each in parts]].mean().item() for part in calls},
+        (logits["eager"].argmax(-1) == logits["compiled"].argmax(-1)).float().mean().item(),
+        len(positions),
+        {name: math.exp(surprise(rows, targets).item() / len(positions)) for name, rows in logits.items()},
+    )

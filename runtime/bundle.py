@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 PHONE_PTE = "model.pte"
 EMULATOR_PTE = "emulator.pte"
+REPORT = "report.html"
 QUANTIZED = "quantized"
 
 
@@ -19,7 +20,9 @@ def is_bundle(folder: Path) -> bool:
 
 
 def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    """All but the manifest."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    return sorted(name for name in names if name != MANIFEST)
 
 
 def sha256(path: Path) -> str:

@@ -30,7 +30,7 @@ class Engine(ABC):
     context: int
     position: int = 0
     held: tuple[int, ...] = ()  # the tokens in the cache
-    label: str = EMULATOR  # where it runs; a time counts as a real speed only if its engine says otherwise
+    label: str  # where it runs
     draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
     longest_draft: int = 15
     ranks: int = 1  # processes that each hold a part of the model, and must all make every call

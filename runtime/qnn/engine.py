@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.engine import Engine
+from runtime.engine import EMULATOR, Engine
 from runtime.qnn.process import QnnProcess
 
 
 class QnnEngine(Engine):
+    label = EMULATOR
     probes: list[np.ndarray]  # what the last run gave beyond its contract, in a file built to be looked into
 
     def __init__(self, path: Path) -> None:

@@ -19,6 +19,6 @@ def library_folder() -> Path:
     if not (wheel and wheel.origin and find_spec("executorch")):
         raise Refusal(
             "QNN needs x86-64 Linux, with the executorch and onnxruntime-qnn packages.\n"
-            "Quantize here with --eval-only, then pass OUT/quantized as --model on such a machine."
+            "Quantize here with --eval-only and pass OUT/quantized as --model on such a machine, or use -qmode 8da4w."
         )
     return Path(wheel.origin).parent

@@ -36,13 +36,15 @@ def test_figures_equal_those_worked_out_with_transformers(bos, length, tmp_path,
     assert got["tokens"] == len(targets)
     assert got["perplexity"] == pytest.approx(torch.nn.functional.nll_loss(q, targets).exp().item(), rel=1e-4)
     assert got["kl"] == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-4)
+    early = torch.cat([torch.arange(window.shape[1] - 1) for window in cut]) < 32
+    assert got["kl_by_position"][0] == pytest.approx((p.exp() * (p - q)).sum(-1)[early].mean().item(), rel=1e-4)
     assert got["top1"] == pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item())
 
 
 def test_eval_gives_the_figures_of_the_export_check(bundle, checkpoint, command):
     folder, manifest = bundle
     got = figures(command, folder / "quantized", "--limit", 4, "--reference", checkpoint)
-    assert got == pytest.approx(manifest["check"]["text"])
+    assert got == {name: pytest.approx(value) for name, value in manifest["check"]["text"].items()}
 
 
 def test_a_bundle_is_scored_on_the_emulator_to_its_last_position(bundle, command):

@@ -2,16 +2,20 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from backends.qnn import constants
 from export import llama as cli
 from export.destination import publish, staging
+from export.tokens import native_mismatch
 from runtime.bundle import sha256
 from runtime.checkpoint.load import load_model
 from runtime.layers import quantized_weights
+from runtime.tokenizer import load_tokenizer
 
 FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 64, "--limit", 2, "--max-kl", 2
 
@@ -116,7 +120,8 @@ def test_a_bad_request_is_refused_before_any_work(checkpoint, tmp_path, command,
 
 
 def test_help_imports_no_heavy_library():
-    code = "import sys, export.llama, eval.llama, runtime.generate; export.llama.parser(); print(*sys.modules)"
+    code = "import sys, export.llama, eval.llama, runtime.generate, runtime.inspect"
+    code += "; export.llama.parser(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "export.recipe" in loaded and not {"torch", "transformers", "numpy"} & set(loaded)
 
@@ -126,3 +131,30 @@ def test_quantizing_and_checking_import_neither_executorch_nor_qnn(checkpoint, t
     arguments = [sys.executable, "-c", code, "--model", checkpoint, *map(str, FAST), "--eval-only", "-o", tmp_path]
     loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
     assert "export.layerwise" in loaded and not {"executorch", "onnxruntime_qnn"} & set(loaded)
+
+
+def test_without_the_qnn_wheel_the_rest_works_and_qnn_says_what_it_needs(checkpoint, tmp_path, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
+    status, _, error = command(cli, "--model", checkpoint, *FAST, "-o", tmp_path / "qnn")
+    assert status == 2 and "x86-64 Linux" in error and "Calibration" not in error
+    status, out, _ = command(cli, "--model", checkpoint, *FAST, "-X", "-o", tmp_path / "cpu")
+    assert status == 0 and "on this CPU" in out and "tokenizer cannot" not in out
+    assert command(cli, "--model", checkpoint, *FAST, "--eval-only", "-o", tmp_path / "checked")[0] == 0
+
+
+def test_a_failed_verification_names_the_layer_and_ships_nothing(bundle, tmp_path, command, monkeypatch):
+    filters = constants.filters
+
+    def faulty(name, weight):
+        return filters(name, replace(weight, scales=weight.scales * 2) if "1.mlp.down_proj" in name else weight)
+
+    monkeypatch.setattr(constants, "filters", faulty)
+    flags = "--model", bundle[0] / "quantized", "--kv-cache", "inplace", "--limit", 1, "--max-kl", 1
+    status, _, error = command(cli, *flags, "-o", tmp_path / "out")
+    assert status == 1 and "They first part in layer 1's MLP" in error and not list(tmp_path.rglob("*.pte"))
+    assert "Do not ship this" in (tmp_path / "out-unfinished" / "report.html").read_text()
+
+
+def test_a_tokenizer_that_the_phone_cannot_load_is_reported(bundle, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert "cannot load" in native_mismatch(tmp_path, load_tokenizer(bundle[0]))
