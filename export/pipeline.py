@@ -28,7 +28,7 @@ from export.work import Work, code_digest, model_digest, workshop
 from runtime import bundle, ranks
 from runtime.checkpoint.load import load_model, open_checkpoint
 from runtime.checkpoint.save import save_model
-from runtime.errors import HalfbyteError, Refusal
+from runtime.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.files import read_text
 from runtime.layers import grids_of, place, weighted
 from runtime.model import Model
@@ -73,24 +73,28 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
         tools = sorted(f"{each.name} {each.version}" for each in distributions()), os.environ.get("QNN_SDK_ROOT")
         steps = work.part("bundle", asdict(recipe), text, tools, shared=False)
         staged, manifest = steps.folder / "new", describe(model, recipe)
-        if ranks.rank() == 0:
-            steps.keep("saved", partial(save, model, recipe, staged))
+        if ranks.rank():
+            manifest["check"] = check(model, text, tasks, work)
+            ranks.wait()  # if the first rank is stopped, going on will take every rank's steps
+            return folder, manifest
+        steps.keep("saved", partial(save, model, recipe, staged))
         try:
             manifest["check"] = check(model, text, tasks, work)
-            if ranks.rank():
-                return folder, manifest
             require(manifest["check"], recipe)
             if target:
                 manifest["target"] = steps.keep("compiled", partial(compile_files, model, target, recipe, staged))
                 if recipe.verify:
                     verify_files(model, target, staged, manifest)
         except HalfbyteError as error:
-            if ranks.rank() == 0:
-                manifest["failure"] = str(error)
-                error.add_note(f"The quantized checkpoint is kept in {keep_unfinished(steps, folder, manifest)}.")
+            kept = keep_unfinished(steps, folder, manifest | {"failure": str(error)})
+            error.add_note(f"The quantized checkpoint is kept in {kept}.")
+            if isinstance(error, CheckFailed):
+                ranks.wait()
             raise
         manifest["seconds"] = times.seconds | {"Total": time.perf_counter() - began}
-        return seal(steps, folder, manifest)
+        sealed = seal(steps, folder, manifest)
+        ranks.wait()
+        return sealed
 
 
 @contextmanager

@@ -144,7 +144,8 @@ class Recipe:
     @property
     def solving(self) -> dict[str, Any]:
         """The options that can change the quantized model."""
-        unrelated = ("model", "output_dir", "output_name", "save_format", "device")
+        unrelated = ["model", "output_dir", "output_name", "save_format", "device"]
+        unrelated += [] if self.target_size else ["prefill_len", "kv_cache", "shards"]
         names = [f.name for f in fields(self) if f.metadata["group"] != CHECKS and f.name not in unrelated]
         return {name: getattr(self, name) for name in names}
 

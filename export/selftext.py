@@ -23,6 +23,7 @@ from runtime.weights import Grid, QuantizedWeight
 KINDS = ("prose", "chat", "any", "prose", "code", "prose", "chat", "any")
 CACHE_BYTES = 2**31  # bounds the batch
 GPU_BYTES, GROUP = 6e9, 64
+PACKING = 3.2  # how much smaller than bfloat16 such groups and an 8-bit embedding are
 
 
 def opening(kind: str, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
@@ -38,10 +39,13 @@ def packs(decoder: Decoder) -> bool:
     return decoder.device.type == "cuda" and dense_bytes(decoder, fast_dtype(decoder.device)) > GPU_BYTES
 
 
+def copies(decoder: Decoder) -> bool:
+    """Whether it gets a copy of the weights in the fast type. On a CPU, a big model is converted as it is used."""
+    return decoder.device.type == "cuda" or dense_bytes(decoder, fast_dtype(decoder.device)) <= DENSE_BYTES
+
+
 def writer_bytes(decoder: Decoder) -> float:
-    """What the writer holds on the device. On a CPU, a big model is converted as it is used."""
-    dense = dense_bytes(decoder, fast_dtype(decoder.device))
-    return dense / 3.4 if packs(decoder) else dense if decoder.device.type == "cuda" or dense <= DENSE_BYTES else 0
+    return copies(decoder) * dense_bytes(decoder, fast_dtype(decoder.device)) / (PACKING if packs(decoder) else 1)
 
 
 def fast_writer(decoder: Decoder) -> Decoder:
@@ -53,7 +57,7 @@ def fast_writer(decoder: Decoder) -> Decoder:
             parts = [rtn.solve(layer.matrix(rows), grid).to(CPU) for rows in slabs(layer.shape, decoder.device)]
             layer.quantize(QuantizedWeight.stacked(parts))
         pack(writer, decoder.device, dtype)
-    elif writer_bytes(decoder) == dense_bytes(decoder, dtype):
+    elif copies(decoder):
         densify(writer, dtype)
     return writer
 

@@ -25,8 +25,8 @@ class Child:
 
     def __init__(self, name: str, library_folder: Path | None = None) -> None:
         self.name = name
-        libraries = [library_folder and str(library_folder), os.environ.get("LD_LIBRARY_PATH")]
-        modules = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+        libraries = [str(library_folder or ""), os.environ.get("LD_LIBRARY_PATH")]
+        modules = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
         paths = {"LD_LIBRARY_PATH": libraries, "PYTHONPATH": modules}
         self.folder = tempfile.TemporaryDirectory(prefix="halfbyte-")  # also catches files that a library drops
         self.log = Path(self.folder.name) / "log"

@@ -1,6 +1,5 @@
 """Lists what a `.pte` holds, without loading it. This is the runtime's one use of ExecuTorch's program schema."""
 
-import mmap
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,26 +21,27 @@ class Method:
 def methods(path: Path) -> list[Method]:
     """Those that compute. The rest only return a constant."""
     try:
-        from executorch.exir._serialize.generated.executorch_flatbuffer.Program import ProgramT
-        from executorch.exir.scalar_type import ScalarType
+        from executorch.exir._serialize._program import _flatbuffer_to_program, _get_extended_header
     except ImportError as error:
         raise Refusal(f"Reading a .pte takes the executorch package, which did not load: {error}.") from error
-    with path.open("rb") as file:
-        program = ProgramT.InitFromPackedBuf(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0)
+    with path.open("rb") as file:  # the delegates' gigabytes follow the program, and are not read
+        size = _get_extended_header(file.read(64)).program_size
+        file.seek(0)
+        program = _flatbuffer_to_program(file.read(size))
 
-    def ports(plan: Any, indices: Any) -> list[str]:
+    def ports(plan: Any, indices: list[int]) -> list[str]:
         tensors = (plan.values[index].val for index in indices)
-        return [f"{ScalarType(tensor.scalarType).name.lower()} {tensor.sizes.tolist()}" for tensor in tensors]
+        return [f"{tensor.scalar_type.name.lower()} {tensor.sizes}" for tensor in tensors]
 
     return [
         Method(
-            plan.name.decode(),
+            plan.name,
             ports(plan, plan.inputs),
             ports(plan, plan.outputs),
-            dict(Counter(delegate.id.decode() for delegate in plan.delegates)),
+            dict(Counter(delegate.id for delegate in plan.delegates)),
             sum(program.segments[delegate.processed.index].size for delegate in plan.delegates),
-            sorted({operator.name.decode() for operator in plan.operators or ()}),
+            sorted({operator.name for operator in plan.operators}),
         )
-        for plan in program.executionPlan
+        for plan in program.execution_plan
         if plan.delegates
     ]

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from runtime.errors import Refusal
 
+PATIENCE = timedelta(days=1)  # the other ranks wait while the first compiles
 T = TypeVar("T")
 U = TypeVar("U")
 Rows = TypeVar("Rows", torch.Tensor, list)
@@ -51,7 +53,7 @@ def joined(name: str | None = None) -> Iterator[torch.device]:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ and world() == 1:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
             stack.callback(dist.destroy_process_group)
             if rank():
                 sink = stack.enter_context(open(os.devnull, "w"))
@@ -74,6 +76,11 @@ def gathered(value: T) -> list[T]:
     if world() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def wait() -> None:
+    """Until every rank has come this far."""
+    gathered(None)
 
 
 def total(tensor: torch.Tensor) -> torch.Tensor:

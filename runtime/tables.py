@@ -10,7 +10,8 @@ Rows = Iterator[tuple[str, str]]
 
 
 def htp(target: dict[str, Any]) -> Rows:
-    if "floor" in (decode := next(iter(target["traffic"].values()))):
+    decode: dict[str, int] = next(iter(target["traffic"].values()), {})
+    if {"floor", "read_total"} <= decode.keys():
         read, floor = decode["read_total"] / 1e6, decode["floor"] / 1e6
         yield "Read per token", f"{read:.1f} MB (compiler estimate; the weights and the cache are {floor:.1f})"
     if len(shards := target.get("shards", ())) > 1:

@@ -42,11 +42,12 @@ def test_a_pages_commands_run_in_order(page, tmp_path, command, monkeypatch):
     tiny.write_tasks(tmp_path)
     Path("my.txt").write_text("Some text of the user's own.")
     stand_ins = {"SOURCE": source, "FILE": "my.txt", "wikitext": "rolling", "wikitext,hellaswag": "rolling,choice"}
-    assert len(listed := commands(ROOT / page)) > 2
+    listed = commands(ROOT / page)
+    assert len(listed) > 2
     for module, words in listed:
         words = [source if "/SmolLM2" in word else stand_ins.get(word, word) for word in words if word != "--compile"]
         words += QUICK.get(module, "").split() + ["--include_path", "."] * ("--tasks" in words)
-        monkeypatch.setattr("sys.stdin", io.StringIO("A turn.\n"))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"A turn.\n")))
         status, out, errors = command(import_module(module), *words)
         assert status == 0 and out, (module, words, errors)
 

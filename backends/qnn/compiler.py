@@ -52,7 +52,7 @@ def encoding(tensor: Tensor) -> tuple[Any, str, dict[str, Any]]:
 def laid_out(tensor: Tensor) -> np.ndarray:
     """A constant's bytes as QNN reads them. They replace the tensor's own, which keeps them alive."""
     assert tensor.data is not None
-    tensor.data = np.require(tensor.data, requirements="CW")
+    tensor.data = np.require(tensor.data, requirements=("C", "W"))
     if (q := tensor.quantization) and q.bits == 4 and q.multiples is None:
         tensor.data &= 0x0F  # QNN reads the low half of each byte, and packs them itself
     return tensor.data
