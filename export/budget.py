@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from backends.qnn.shards import CONTEXT_LIMIT
 from export.calibration import HELD_OUT
 from export.gradients import WIDEST
 from export.modes import EFFORTS
@@ -26,7 +27,8 @@ from runtime.products import linear
 GIB = 2**30
 LIBRARIES = 0.7 * GIB  # PyTorch and the rest, in each process
 # Measured on the HTP compiler and emulator, for each byte of the file or, for the emulator, each weight.
-COMPILER_MEMORY, COMPILER_SECONDS, EMULATOR_SECONDS = 6, 1.5e-7, 2e-7
+COMPILER_MEMORY, COMPILER_SECONDS, EMULATOR_SECONDS = 10, 1.7e-7, 1.5e-7
+OTHER_MEMORY = 3  # for each byte of a file that is only copied together
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ def estimate(decoder: Decoder, plan: Plan, recipe: Recipe, solving: bool) -> Bud
     )
     checking = 8 * cache * decoder.context + 16 * 512 * config.vocab_size
     compute = max(writing, fitting, checking, 20 * trained + 4 * table)
-    lowering = min(file, 2 * GIB) * COMPILER_MEMORY + 2 * file + LIBRARIES if recipe.lowers else 0
+    shards = recipe.shards or -(-file // CONTEXT_LIMIT)
+    compiling = file / shards * COMPILER_MEMORY * (recipe.scheme.backend == "qnn")
+    lowering = (LIBRARIES + max(compiling, OTHER_MEMORY * file)) * recipe.lowers
     on_gpu = device.type == "cuda"
     memory = LIBRARIES + max(0 if on_gpu else compute, 2 * file + 4 * table, lowering)
 
@@ -85,7 +89,7 @@ def estimate(decoder: Decoder, plan: Plan, recipe: Recipe, solving: bool) -> Bud
 
     fast = weights * (5 * tokens + 3 * graded) + 4 * trained * tokens
     exact = weights * 12_000 + config.n_layers * (tokens * (wide**2 + 8 * config.dim**2) + 2 * wide**3) * bool(samples)
-    seconds = 2 * (fast / speed(device, fast_dtype(device)) + exact / speed(device, torch.float32))
+    seconds = 1.1 * (fast / speed(device, fast_dtype(device)) + exact / speed(device, torch.float32))
     if recipe.lowers and recipe.scheme.backend == "qnn":
         seconds += file * COMPILER_SECONDS + (file * COMPILER_SECONDS + weights * EMULATOR_SECONDS) * recipe.verify
     return Budget(memory, (compute + LIBRARIES) * on_gpu, disk, seconds)

@@ -106,6 +106,7 @@ def serve() -> None:
         ctypes.CDLL(None).fflush(None)
         pickle.dump(value, replies, protocol=5)
         replies.flush()
+        del args, value
 
 
 if __name__ == "__main__":

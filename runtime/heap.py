@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
 import threading
@@ -10,6 +11,7 @@ from functools import cache
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 TRIM_SECONDS = 8
+PAGEOUT = 21  # madvise's
 
 
 @cache
@@ -34,3 +36,10 @@ def release_freed_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def page_out(address: int, size: int) -> None:
+    """Let Linux take back the file-backed pages here, which will not be read for a while. Nothing is lost."""
+    if platform.libc_ver()[0] == "glibc":
+        start = address - address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), PAGEOUT)

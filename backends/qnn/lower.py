@@ -13,12 +13,14 @@ from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
 from backends.qnn.program import Program
 from backends.target import text_runner_constants
 from runtime.forward import FORWARD
+from runtime.heap import page_out
 from runtime.model import Model
 from runtime.qnn.contract import DECODE, PREFILL
 from runtime.qnn.process import QnnProcess
 
 # With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
 BATCHED_SCORES = 640 * 1024
+LARGE = 2**22
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,12 @@ class Compiler(QnnProcess):
             for stages, together in product(program.shards, [methods] if shared_weights else [[m] for m in methods]):
                 parts = {method: program.graphs[method].part(stages) for method in together}
                 context, seen = Path(folder) / f"{together[0]}-{stages.start}", len(self.output())
-                self.call("backends.qnn.compiler:compile_context", context, parts, soc, shared_weights)
+                self.start("backends.qnn.compiler:compile_context", context, parts, soc, shared_weights)
+                for data in (tensor.data for op in parts[together[0]].ops for tensor in op.inputs):
+                    if data is not None and data.nbytes >= LARGE:  # the child has its own copy now
+                        page_out(data.ctypes.data, data.nbytes)
+                self.result()
+                self.call("runtime.heap:release_freed_memory")
                 for method, summary in zip(
                     parts, self.output()[seen:].split("DDR bandwidth summary")[1:], strict=False
                 ):

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from backends.qnn import encodings
-from backends.qnn.lower import Compiled, Compiler, build_program
+from backends.qnn.lower import Compiler, build_program
 from backends.qnn.probe import first_divergence
 from backends.qnn.program import Program
 from backends.qnn.shards import choose_shards, layer_sizes
@@ -67,17 +68,14 @@ class QnnTarget:
         phone_file, host_file = folder / bundle.PHONE_PTE, folder / bundle.EMULATOR_PTE
         shared, size = soc.shares_weights and not self.inplace, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
         files = {phone_file: shared} | ({host_file: False} if for_host and shared else {})
+        at_once = len(files) if size < SIDE_BY_SIDE else 1
         # The compilers close first, so that an error or a Ctrl-C does not wait for their threads.
-        with ThreadPoolExecutor(2 if size < SIDE_BY_SIDE else 1) as pool, ExitStack() as stack:
-            compilers = {path: stack.enter_context(Compiler()) for path in files}
+        with ThreadPoolExecutor(at_once) as pool, ExitStack() as stack:
+            compilers = [stack.enter_context(Compiler()) for _ in range(at_once)]
             program = self.program(model)
-
-            def build(path: Path) -> Compiled:
-                with compilers[path] as compiler:
-                    return compiler.compile(program, soc.model, path, files[path])
-
-            results, fingerprint = pool.map(build, files), program.fingerprint
-            compiled, *_ = results
+            fingerprint, jobs = program.fingerprint, zip(cycle(compilers), files.items())
+            results = [pool.submit(by.compile, program, soc.model, path, share) for by, (path, share) in jobs]
+            compiled, *_ = (result.result() for result in results)
         if for_host and not shared:  # the emulator can load the phone's own file
             shutil.copyfile(phone_file, host_file)
         return {
