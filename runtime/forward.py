@@ -8,7 +8,7 @@ from typing import Any
 FORWARD = "forward"
 # XNNPACK files also have this, for scoring and speculation. A third input says how many first tokens need no logits.
 FORWARD_FROM = "forward_from"
-DRAFT = 16  # for up to this many tokens, it gives bit for bit what one call for each would
+DRAFT = 16  # for up to this many tokens, they give bit for bit what one call for each would
 
 
 def constant(program: Any, name: str) -> Any:

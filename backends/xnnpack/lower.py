@@ -1,6 +1,5 @@
 """Writes a `.pte` in which XNNPACK does everything but the embedding's lookup and attention."""
 
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -49,15 +48,12 @@ class Writer:
         self.count = method.kernel("aten::sym_size.int", [self.tokens, method.scalar(1), method.scalar(0)], False)
         self.start = self.number()
         self.skipped = method.scalar(-1) if method.name == FORWARD else self.number()
-        if method.name == FORWARD_FROM:
-            wanted = method.primitive("sub", self.count, self.skipped)
-            # A few tokens, all of them wanted, are a draft.
-            several = method.primitive("gt", wanted, method.scalar(1), False)
-            few = method.primitive("le", self.count, method.scalar(DRAFT), False)
-            self.draft = method.kernel(
-                "executorch_prim::sym_ite.Scalar", [several, few, several, method.scalar(False)], False
-            )
-            self.no_draft = method.kernel("executorch_prim::sym_not.Scalar", [self.draft, method.scalar(False)], False)
+        # Attention takes a few tokens one by one. A batch sums in another order, which 8-bit rounding magnifies,
+        # and a draft must give what decoding would.
+        self.stepwise = method.primitive("gt", self.count, method.scalar(1), False)
+        with method.when(self.stepwise):
+            method.move(method.primitive("le", self.count, method.scalar(DRAFT), False), self.stepwise)
+        self.batched = method.primitive("eq", self.stepwise, method.scalar(False), False)
 
     def number(self) -> int:
         """A further input, int64 [1], as a scalar."""
@@ -105,12 +101,9 @@ class Writer:
 
         put(keys, caches[0], self.start)
         put(values, caches[1], self.start)
-        with method.when(self.no_draft) if method.name == FORWARD_FROM else nullcontext():
+        with method.when(self.batched):
             attention(q, self.start, masks, result)
-        if method.name == FORWARD:
-            return
-        # A batch sums in another order, and 8-bit rounding magnifies that. A draft must give what decoding would.
-        with method.when(self.draft):
+        with method.when(self.stepwise):
             self.rows(q, method.scalar(0), self.count, result)  # gives the result its length
             with method.counting(self.count) as (index, following):
                 one, answer, *row = (method.tensor("float32", x.shape) for x in (op.output, op.output, *op.inputs[3:]))
