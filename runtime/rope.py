@@ -32,6 +32,8 @@ class Rope:
         scaling = {key: value for key, value in parameters.items() if key != "type"}
         kind, theta = scaling.pop("rope_type"), scaling.pop("rope_theta")
         dims = int(head_dim * (scaling.pop("partial_rotary_factor", None) or 1))
+        if type(theta) not in (int, float) or not 0 < theta < math.inf:
+            raise Refusal(f"config.json must give rope_theta as a number above 0, not {theta!r}.")
         if kind not in SCALINGS:
             raise Refusal(f"config.json has rope_type {kind!r}; supported: {', '.join(SCALINGS)}.")
         if unknown := sorted(scaling.keys() - SCALINGS[kind] - SHARED):

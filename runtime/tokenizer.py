@@ -82,5 +82,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     for path in (folder / "config.json", folder / "generation_config.json"):
         listed = read_json(path).get("eos_token_id") if path.exists() else None
         stops += listed if isinstance(listed, list) else [listed]
+        if odd := [stop for stop in stops if stop is not None and type(stop) is not int]:
+            raise Refusal(f"{path} must give eos_token_id as whole numbers, not {odd[0]!r}.")
     native = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").exists() else None
     return Tokenizer(backend, tuple(dict.fromkeys(stop for stop in stops if stop is not None)), native)

@@ -1,5 +1,6 @@
 """A checkpoint in Meta's format or llama2.c's, presented as if it were in Hugging Face's."""
 
+import json
 import re
 from functools import cached_property
 from pathlib import Path
@@ -30,8 +31,10 @@ NAMES = {
     "norm": ("norm", None),
     "output": ("lm_head", 0),
 }
-READ = {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "norm_eps", "rope_theta", "max_seq_len"}
-READ |= {"use_scaled_rope", "rope_scale_factor", "use_hf_rope", "attention_qkv_bias"}
+SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "max_seq_len")
+READ: dict[str, tuple[str, tuple[type, ...]]] = dict.fromkeys(SIZES, ("a whole number", (int,)))
+READ |= dict.fromkeys(("norm_eps", "rope_theta", "rope_scale_factor"), ("a number", (int, float)))
+READ |= dict.fromkeys(("use_scaled_rope", "use_hf_rope", "attention_qkv_bias"), ("true or false", (bool,)))
 # These only give sizes that the tensors show, or concern training.
 IMPLIED = {"vocab_size", "hidden_dim", "multiple_of", "ffn_dim_multiplier", "max_batch_size", "dropout"}
 UNSTATED_CONTEXT = 131072  # params.json does not say; no Llama goes past this
@@ -71,10 +74,12 @@ class MetaCheckpoint:
     @cached_property
     def settings(self) -> dict[str, Any]:
         params = self.params
-        if unknown := [key for key, value in params.items() if value and key not in READ | IMPLIED]:
+        if unknown := [key for key, value in params.items() if value and key not in {*READ, *IMPLIED}]:
             raise Refusal(f"params.json sets {unknown[0]}, which is not implemented for Meta's format.")
-        if missing := [key for key in ("dim", "n_layers", "n_heads") if not isinstance(params.get(key), int)]:
-            raise Refusal(f"params.json must give {missing[0]} as a whole number.")
+        for key, (kind, types) in READ.items():
+            given = params.get(key) is not None or (key in params and key in ("norm_eps", "rope_theta"))
+            if (given or key in SIZES[:3]) and type(params.get(key)) not in types:
+                raise Refusal(f"params.json must give {key} as {kind}, not {json.dumps(params.get(key))}.")
         embedding, heads = self.joined("tok_embeddings.weight", 0), params["n_heads"]
         head_dim = params.get("head_dim") or params["dim"] // heads
         if len(self.joined("layers.0.attention.wq.weight", 0)) != heads * head_dim:

@@ -29,6 +29,8 @@ def edit_json(path, **changes):
         ({"model_type": "mamba"}, "mamba"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": "n/a"}}, "rope_theta"),
+        ({"eos_token_id": "2"}, "eos_token_id"),
         ({"num_hidden_layers": 3}, "lacks layers.2"),
         ({"num_hidden_layers": 1}, "has layers.1"),
         ({"intermediate_size": 96}, "has shape"),

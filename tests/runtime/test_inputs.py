@@ -80,6 +80,12 @@ def test_a_missing_shard_and_an_unknown_parameter_are_refused(plain, tmp_path):
         api.load(write_meta(plain, tmp_path / "odd", use_qk_norm=True))
 
 
+@pytest.mark.parametrize("typed", [{"use_scaled_rope": "false"}, {"rope_theta": None}, {"dim": 64.0}], ids=str)
+def test_a_parameter_of_the_wrong_type_is_refused_by_name(plain, tmp_path, typed):
+    with pytest.raises(api.Refusal, match=f"must give {next(iter(typed))}"):
+        api.load(write_meta(plain, tmp_path / "typed", **typed))
+
+
 def test_llama2_c(plain, tmp_path):
     state = tiny.as_meta(load_file(plain / "model.safetensors"), head_dim=16)
     content = {"model": {f"_orig_mod.{name}": t for name, t in state.items()}, "iter_num": 9, "config": {"lr": 0.1}}
