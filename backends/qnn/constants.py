@@ -19,7 +19,7 @@ def encoded(name: str, values: torch.Tensor, encoding: Encoding) -> Tensor:
 
 def filters(name: str, weight: QuantizedWeight) -> Tensor:
     """A 1x1 convolution's [1, 1, in, out]. It is a view, since a copy of every matrix would double the memory."""
-    codes, scales, multiples = weight.codes.cpu().numpy().T[None, None], weight.scales.cpu(), None
+    codes, scales, multiples = weight.codes.cpu().contiguous().numpy().T[None, None], weight.scales.cpu(), None
     if weight.grid.lpbq:
         scales, blocks = lpbq_parts(scales)
         multiples = blocks.to(torch.uint8).numpy()

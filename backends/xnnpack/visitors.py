@@ -47,10 +47,11 @@ def filters(name: str, weight: QuantizedWeight) -> Tensor:
 
 
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-    name = f"{x.name}.rounded"  # layers that read one tensor share its rounding
-    rounded = site.constant(name, lambda label: site.graph.add("Convert", label, [x], x.shape, DYNAMIC))
     results = []
     for index, part in enumerate([quantized(weight)] if bias else by_width(quantized(weight))):
+        # XNNPACK may pack rounded inputs for one kernel, so only layers on the same grid share them.
+        name = f"{x.name}.for {part.grid}"
+        rounded = site.constant(name, lambda label: site.graph.add("Convert", label, [x], x.shape, DYNAMIC))
         inputs: list[Operand] = [rounded, filters(f"{weight.name}.{index}", part), *([bias] if bias else [])]
         results.append(op(site, "FullyConnected", *inputs, step=f".{index}", shape=(*x.shape[:-1], len(part.codes))))
     return concatenate(site, results)
