@@ -61,7 +61,7 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None)
 
 def floor(graph: Graph) -> int:
     """Bytes that any schedule must read in one call: the weights that are multiplied, and the cache."""
-    weights = [op.inputs[1] for op in graph.ops if op.kind == "Conv2d"]
+    weights = [x for op in graph.ops for x in op.inputs[1:2] if x.quantization and x.quantization.axis is not None]
     caches = [tensor for tensor in [*graph.inputs, *graph.buffers] if re.search("keys|values", tensor.name)]
     return sum(tensor.bytes for tensor in weights + caches)
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from export.pipeline import export
+from export.recipe import Recipe
 from runtime import deploy, generate
-from runtime.bundle import write_manifest
 from runtime.phone.adb import Adb
 from runtime.qnn.sdk import library_folder
 
@@ -119,11 +120,15 @@ def test_a_newer_archive_is_accepted(phone, deployed, tmp_path):
     assert status == 0 and "unzip" in script and f"qnn-libs/jni/arm64-v8a/{SKELETON}" in script
 
 
-def test_a_cpu_bundle_needs_no_soc_and_no_libraries(bundle, runner, phone, command, tmp_path):
-    copy = shutil.copytree(bundle[0], tmp_path / "copy", ignore=shutil.ignore_patterns("manifest.json"))
-    write_manifest(copy, bundle[1] | {"target": {"backend": "xnnpack"}})
-    status, script, _ = command(deploy, copy, "--runner", runner, "--dry-run")
-    assert status == 0 and "model.pte" in script and "Qnn" not in script and "ro.soc" not in script
+def test_a_cpu_bundle_needs_no_soc_and_no_libraries(checkpoint, runner, phone, command, tmp_path):
+    options = {"quantization_mode": "8da8w", "max_seq_len": 64, "limit": 1}
+    folder, _ = export(Recipe(model=checkpoint, output_dir=tmp_path / "cpu", **options))
+    pushed = phone(soc="", program=folder / "model.pte")
+    for prompt in ("Hi", "A prompt of more than sixteen tokens"):
+        status, report, _ = command(deploy, folder, "--runner", runner, "--prompt", prompt, "--max_new_tokens", 8)
+        text = command(generate, folder, "--prompt", prompt, "--max_new_tokens", 8)[1]
+        assert status == 0 and report.startswith(text.rstrip()) and text.strip()
+    assert not list(pushed.glob("*Qnn*"))
 
 
 @pytest.mark.parametrize(
