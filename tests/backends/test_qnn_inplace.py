@@ -22,6 +22,7 @@ from runtime.engine import EagerEngine
 from runtime.errors import Refusal
 from runtime.generation import generate
 from runtime.qnn.engine import QnnEngine
+from runtime.qnn.process import QnnProcess
 from runtime.taps import Encoding
 
 
@@ -34,11 +35,17 @@ def inplace(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def compiler():
+    with Compiler() as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
 def child(request):
+    """Apart from the compiler, since ExecuTorch's runners crash if QNN was loaded before them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(request.path.parent))
-        with Compiler() as process:
-            assert process.version
+        with QnnProcess() as process:
             yield process
 
 
@@ -91,7 +98,7 @@ def lowered(function, inputs, root=None):
 
 
 @given(st.data())
-def test_the_visitor_is_torch_index_put(child, tmp_path_factory, data):
+def test_the_visitor_is_torch_index_put(compiler, child, tmp_path_factory, data):
     shape = data.draw(
         st.lists(st.integers(1, 40), min_size=2, max_size=4).filter(lambda s: torch.Size(s).numel() < 9e4)
     )
@@ -114,7 +121,7 @@ def test_the_visitor_is_torch_index_put(child, tmp_path_factory, data):
     ports += [] if constant else [Tensor("positions", (len(places),), plain=kind)]
     graph, path = lowered(put, ports, root), tmp_path_factory.mktemp("put") / "put.pte"
     assert sum(op.kind == "ScatterElements" for op in graph.ops) == 1
-    child.compile(Program({"forward": graph}, {}, [range(1)]), "SM8650", path)
+    compiler.compile(Program({"forward": graph}, {}, [range(1)]), "SM8650", path)
     inputs = [tensor.numpy().astype(port.dtype) for tensor, port in zip((x, values, positions), ports, strict=False)]
     assert child.call("stock_runner:execute", path, inputs).tolist() == put(root, x, values).tolist()
 
