@@ -42,7 +42,7 @@ def compiler():
 
 @pytest.fixture(scope="module")
 def child(request):
-    """Apart from the compiler, since ExecuTorch's runners crash if QNN was loaded before them."""
+    """Apart from the compiler: the stock runner crashes in a process that has loaded that."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(request.path.parent))
         with QnnProcess() as process:
