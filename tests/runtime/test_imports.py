@@ -119,11 +119,12 @@ def test_a_fake_checkpoint_can_be_calibrated_again_or_compressed(checkpoint, tmp
     assert torch.equal(api.load(packed).decoder(tokens), model.decoder(tokens))
 
 
-def test_format_version_1_still_opens():
-    """A bundle stored when the format was fixed. Never write it again: add another beside it."""
-    folder = FIXTURES / "format-1"
-    expected, model = load_file(FIXTURES / "format-1.safetensors"), api.load(folder / "quantized")
-    assert model.decoder.layers[0].mlp.spikes is not None and model.decoder.context == 32
+@pytest.mark.parametrize(("name", "static", "context"), [("format-1", True, 32), ("format-1-xnnpack", False, 256)])
+def test_format_version_1_still_opens(name, static, context):
+    """Bundles stored when their format was fixed. Never write one again: add another beside it."""
+    folder = FIXTURES / name
+    expected, model = load_file(FIXTURES / f"{name}.safetensors"), api.load(folder / "quantized")
+    assert (model.decoder.layers[0].mlp.spikes is not None) == static and model.decoder.context == context
     torch.testing.assert_close(model.decoder(expected["tokens"]), expected["logits"], atol=0.05, rtol=0)
     assert sum(weight.codes.long().sum() for weight in quantized_weights(model.decoder).values()) == expected["codes"]
     with Runnable(str(folder)).start() as engine:
