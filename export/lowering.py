@@ -11,7 +11,7 @@ from backends.target import Target
 from export import tokens
 from export.check import float_reference
 from export.recipe import Recipe
-from export.verify import script, verify
+from export.verify import own_noise, script, verify
 from runtime import bundle
 from runtime.errors import CheckFailed
 from runtime.heap import release_freed_memory
@@ -51,6 +51,7 @@ def verify_files(model: Model, target: Target, folder: Path, manifest: dict[str,
     manifest["verification"] = {"ran": ran, **asdict(verification)}
     if verification.failed:
         with stage("Finding the cause"):
-            cause = target.locate(model, text, [span for spans in calls.values() for span in spans])
+            spans = [span for part in calls.values() for span in part]
+            cause = own_noise(model, verification, text, calls) or target.locate(model, text, spans)
         manifest["verification"]["cause"] = cause
         verification.require(cause)

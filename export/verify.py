@@ -77,3 +77,15 @@ def verify(
         len(positions),
         {name: math.exp(surprise(rows, targets).item() / len(positions)) for name, rows in logits.items()},
     )
+
+
+def own_noise(model: Model, found: Verification, tokens: list[int], calls: dict[str, Calls]) -> str | None:
+    """Says so if the eager model is about as far from itself. Coarse rounding magnifies the order of a sum."""
+    own = verify(model, EagerEngine(model.decoder), tokens, calls).kl
+    if not all(2 * own[part] >= found.kl[part] for part in found.failed):
+        return None
+    return (
+        f"The eager model differs from itself by {own[found.failed[0]]:.4f} when it reads the text in the same calls, "
+        "so its activations are too coarse to prove a match.\n"
+        "Quantize the float model with --effort quick or above, whose transforms even them out."
+    )

@@ -67,6 +67,17 @@ def test_a_command_of_executorch_gives_a_bundle_that_the_stock_runner_runs(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("rounding", "is_noise"), [(lambda x: x + torch.randn_like(x) / 2, True), (lambda x: x / 2, False)]
+)
+def test_a_failed_verification_tells_noise_from_a_fault(checkpoint, command, tmp_path, monkeypatch, rounding, is_noise):
+    monkeypatch.setattr("runtime.layers.per_token", rounding)
+    flags = ["-X", "--effort", "none", "--max_seq_len", "64", "--limit", "1", "--max-kl", "99"]
+    status, _, errors = command(llama, "--model", checkpoint, "-o", tmp_path / "out", *flags)
+    assert status == 1 and "does not match the eager model" in errors
+    assert ("differs from itself" in errors) == is_noise
+
+
+@pytest.mark.parametrize(
     ("flags", "cause"),
     [
         ("-X -qmode 16a4w", "use 8da4w"),
