@@ -17,6 +17,13 @@ BETA = 0.5  # errors are in steps here; the sparse part takes those of about two
 ITERATIONS = 3  # from a searched step, later ones change nothing that can be measured
 
 
+def guessed_costs(groups: Tensor, grid: Grid) -> Tensor | float:
+    """A row's largest weights tend to meet large inputs. At equal costs, a step for the whole row clips them."""
+    if grid.group_size or grid.bits > 4:
+        return 1.0
+    return 1 + groups.abs() / groups.square().mean(-1, keepdim=True).sqrt().clamp_min(SMALLEST_SCALE)
+
+
 def solve(weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
     from hqq.core.optimize import optimize_weights_proximal, shrink_lp_op
 
@@ -29,7 +36,7 @@ def solve(weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedW
         zeros = (solved.view_as(scales) + grid.low).round().clamp(grid.low, grid.high).char()  # stored as integers
         return QuantizedWeight.nearest(weight, grid, scales, zeros)
 
-    weights = 1.0 if costs is None else grid.grouped(costs[None])
+    weights = guessed_costs(groups, grid) if costs is None else grid.grouped(costs[None])
     scales, _ = search(groups, grid, weights)
     for iteration in range(ITERATIONS if grid.bits <= 4 else 0):  # at 8 bits nothing is clipped, so nothing is sparse
         exact = groups / scales[..., None]

@@ -52,8 +52,15 @@ def test_hqq_on_the_symmetric_grid_beats_rtn_and_torchaos_scale_only_hqq():
 
     weight = normal(64, 512) * normal(64, 512, seed=1).mul(0.3).exp()
     codes, scales = torchao_hqq(weight, [1, 512], -8, 7)
-    ours = (hqq.solve(weight, Grid(4)).dequantize() - weight).norm()
+    ours = (hqq.solve(weight, Grid(4), torch.ones(512)).dequantize() - weight).norm()
     assert ours <= (codes * scales - weight).norm() < (rtn.solve(weight, Grid(4)).dequantize() - weight).norm()
+
+
+def test_hqq_without_data_spares_a_rows_outliers():
+    weight, inputs = normal(64, 512), normal(256, 512, seed=1)
+    weight[:, 7], inputs[:, 7] = 7.0, inputs[:, 7] * 10
+    guessed, equal = (hqq.solve(weight, Grid(4), costs).dequantize() - weight for costs in (None, torch.ones(512)))
+    assert (inputs @ guessed.T).norm() < 0.7 * (inputs @ equal.T).norm()
 
 
 def textbook_gptq(weight, start, hessian):
