@@ -36,6 +36,7 @@ OURS = {
     "seed-1": "--seed 1",
     "seed-2": "--seed 2",
     "max": "--effort max",
+    "head-8": "--seed 2 --head-bits 8",
     "head-4": "--head-bits 4",
     "blocks-32": "-G 32",
     "target-kl": "--target-kl 0.04",
