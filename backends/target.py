@@ -33,6 +33,9 @@ class Target(Protocol):
     def chunk(self, context: int) -> int | None:
         """The tokens in a prefill call; None if any number will do."""
 
+    def build(self, model: Model) -> object:
+        """Trace the model and build its graphs, without compiling them."""
+
     def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
         """Write the phone's file and, if asked, what this machine needs to run it. Returns the manifest's `target`."""
 

@@ -9,6 +9,11 @@ from runtime.tokenizer import Tokenizer
 BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; never calibrated on
 
 
+def check_readable(path: Path) -> None:
+    """Refuse a bad file at once, before the model is read."""
+    read_text(path)
+
+
 def windows(tokenizer: Tokenizer, path: Path | None, length: int, limit: int | None = None) -> list[list[int]]:
     """Consecutive windows of `length` tokens, BOS included. The last may be shorter."""
     if length < 2:

@@ -14,22 +14,23 @@ from typing import Any
 import torch
 
 from eval.tasks import TaskRun
-from eval.text import windows
+from eval.text import check_readable, windows
 from export import budget, destination
 from export.activations import cache_bits
 from export.calibration import user_documents
-from export.check import check, require
+from export.check import check, float_reference, require
 from export.lowering import compile_files, verify_files
 from export.plan import bits_per_weight
 from export.recipe import Recipe
+from export.rehearsal import rehearse
 from export.report import write_report
 from export.reuse import needs_solving, planned_grids, prepare
+from export.tokens import ship_tokenizer
 from export.work import Work, code_digest, model_digest, workshop
 from runtime import bundle, ranks
 from runtime.checkpoint.load import load_model, open_checkpoint
 from runtime.checkpoint.save import save_model
 from runtime.errors import CheckFailed, HalfbyteError, Refusal
-from runtime.files import read_text
 from runtime.layers import grids_of, place, weighted
 from runtime.model import Model
 from runtime.progress import journal, note, stage
@@ -54,14 +55,14 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
             if tasks.names:
                 tasks.load()
             if recipe.text:
-                read_text(recipe.text)
+                check_readable(recipe.text)
             shop = stack.enter_context(workshop(folder))
             model = model or load(recipe)
             place(model.decoder, device)
             text = windows(model.tokenizer, recipe.text, model.decoder.context, None if tasks.names else recipe.limit)
             grids = planned_grids(model, recipe)
             if target := recipe.target if recipe.lowers else None:
-                target.require(model.decoder, grids)
+                rehearse(model, grids, target)
             estimate = budget.estimate(model.decoder, grids, recipe, needs_solving(model, recipe))
             budget.require(estimate, device, shop.folder)
             inputs = code_digest(), model_digest(model), recipe.solving, documents, device.type, ranks.world()
@@ -82,9 +83,18 @@ def export(recipe: Recipe, model: Model | None = None) -> tuple[Path, Manifest]:
             manifest["check"] = check(model, text, tasks, work)
             require(manifest["check"], recipe)
             if target:
-                manifest["target"] = steps.keep("compiled", partial(compile_files, model, target, recipe, staged))
+                facts = steps.keep("compiled", partial(compile_files, model, target, staged, recipe.verify))
+                manifest["target"] = facts | asdict(ship_tokenizer(model, staged, not recipe.has_prefill_graph))
+                size = (staged / bundle.PHONE_PTE).stat().st_size / 1e6
+                if recipe.target_size and size > recipe.target_size:
+                    raise CheckFailed(f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
+                if recipe.output_name and (alias := f"{recipe.output_name.removesuffix('.pte')}.pte") != "model.pte":
+                    shutil.copyfile(staged / bundle.PHONE_PTE, staged / alias)
                 if recipe.verify:
-                    verify_files(model, target, staged, manifest)
+                    verification = verify_files(model, target, staged, facts["backend"], float_reference(model)[1])
+                    manifest["verification"] = asdict(verification)
+                    for failure in verification.failures():
+                        raise CheckFailed(failure)
         except HalfbyteError as error:
             kept = keep_unfinished(steps, folder, manifest | {"failure": str(error)})
             error.add_note(f"The quantized checkpoint is kept in {kept}.")
@@ -128,7 +138,8 @@ def save(model: Model, recipe: Recipe, staged: Path) -> None:
     with stage("Saving"):
         shutil.rmtree(staged, ignore_errors=True)  # what a stopped run left half written
         save_model(model, staged / bundle.QUANTIZED, recipe.save_format)
-        model.tokenizer.save(staged)
+        if not recipe.lowers:
+            model.tokenizer.save(staged)
 
 
 def seal(steps: Work, folder: Path, manifest: Manifest) -> tuple[Path, Manifest]:

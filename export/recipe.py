@@ -60,7 +60,10 @@ class Recipe:
     target_size: float | None = option(None, MIXED, "promote layers while the file fits this many MB", least=1e-3)
     pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in '*.v_proj=8' or '*.mlp.*=4g32'; repeatable")
 
-    calibration_data: str | None = option(None, DATA, "a text or JSON Lines file (default: the model writes its own)")
+    calibration_data: str | None = option(
+        None, DATA, "a file of text, records or chats (default: the model writes its own)"
+    )
+    calibration_prompt: str | None = option(None, DATA, "calibration text, given on the command line")
     calibration_tasks: tuple[str, ...] = option((), DATA, "lm-eval tasks whose training text is used")
     calibration_limit: int | None = option(None, DATA, "documents to take from each task", least=1)
     calibration_samples: int | None = option(None, DATA, "default: set by --effort", least=1)

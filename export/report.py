@@ -32,7 +32,9 @@ def commands(manifest: Manifest) -> dict[str, str]:
     ask = f"--prompt {shlex.quote('What is the capital of France?')}" + " --chat" * manifest["can_chat"]
     if "failure" in manifest or "target" not in manifest:
         return {"Try the quantized checkpoint": f"python -m runtime.generate OUT/{bundle.QUANTIZED} {ask}"}
-    source = "OUT" if bundle.host_file(manifest) in manifest["files"] else f"OUT/{bundle.QUANTIZED}"
+    source = (
+        "OUT" if bundle.host_file(manifest["target"]["backend"]) in manifest["files"] else f"OUT/{bundle.QUANTIZED}"
+    )
     libraries = " --qnn-libs $QNN_SDK_ROOT" * (manifest["target"]["backend"] == "qnn")
     return {
         "Check the files": "python -m runtime.inspect OUT",

@@ -6,6 +6,8 @@ from eval.text import BUILT_IN
 from runtime.child import Child
 from runtime.errors import HalfbyteError
 from runtime.files import read_text
+from runtime.model import Model
+from runtime.phone_text import PhoneText
 from runtime.tokenizer import Tokenizer
 
 # The stock runner stops at a token that it derives from --decoder_model_version, and wraps prompts to match.
@@ -35,6 +37,17 @@ def native_mismatch(folder: Path, tokenizer: Tokenizer) -> str | None:
         return f"ExecuTorch's C++ tokenizer cannot load {native_file(tokenizer)}"
     wrong = sum(ids != tokenizer.encode(passage) for ids, passage in zip(found, passages, strict=True))
     return f"ExecuTorch's C++ tokenizer gives other ids for {wrong} of {len(passages)} passages" if wrong else None
+
+
+def ship_tokenizer(model: Model, folder: Path, text_runner: bool) -> PhoneText:
+    """Write the bundle's tokenizer files into an existing folder, and try the phone's as the phone will load it."""
+    tokenizer = model.tokenizer
+    tokenizer.save(folder)
+    return PhoneText(
+        tokenizer_file=native_file(tokenizer),
+        tokenizer_mismatch=native_mismatch(folder, tokenizer),
+        runner_version=runner_version(tokenizer),
+    )
 
 
 def runner_version(tokenizer: Tokenizer) -> str | None:

@@ -49,15 +49,15 @@ def is_intact(folder: Path, manifest: dict[str, Any], name: str) -> bool:
     return listed is not None and (folder / name).is_file() and sha256(folder / name) == listed["sha256"]
 
 
-def host_file(manifest: dict[str, Any]) -> str:
+def host_file(backend: str | None) -> str:
     """The name of the `.pte` that this machine runs."""
-    return PHONE_PTE if manifest.get("target", {}).get("backend") == "xnnpack" else EMULATOR_PTE
+    return PHONE_PTE if backend == "xnnpack" else EMULATOR_PTE
 
 
 def host_program(folder: Path) -> Path:
     """The bundle's `.pte` that this machine can run."""
     manifest = read_manifest(folder)
-    if (name := host_file(manifest)) not in manifest["files"]:
+    if (name := host_file(manifest.get("target", {}).get("backend"))) not in manifest["files"]:
         raise Refusal(
             f"{folder} has no {name}, which --no-verify and --eval-only leave out.\n"
             f"Give {folder / QUANTIZED} instead, or pass that to export.llama as --model."

@@ -41,7 +41,9 @@ class Runnable:
         """A bundle runs its `.pte`; anything else runs in PyTorch."""
         with stage("Loading"):
             if self.bundle:
-                return open_program(bundle.host_program(self.bundle), bundle.read_manifest(self.bundle))
+                return open_program(
+                    bundle.host_program(self.bundle), bundle.read_manifest(self.bundle)["target"]["backend"]
+                )
             decoder = load_model(self.source, self.context, self.checkpoint).decoder
             return host_engine(decoder, self.execution)
 

@@ -59,7 +59,7 @@ class QnnTarget:
             raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
         return length
 
-    def program(self, model: Model) -> Program:
+    def build(self, model: Model) -> Program:
         shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
         return build_program(model, self.chunk(model.decoder.context), shards)
 
@@ -72,7 +72,7 @@ class QnnTarget:
         # The compilers close first, so that an error or a Ctrl-C does not wait for their threads.
         with ThreadPoolExecutor(at_once) as pool, ExitStack() as stack:
             compilers = [stack.enter_context(Compiler()) for _ in range(at_once)]
-            program = self.program(model)
+            program = self.build(model)
             fingerprint, jobs = program.fingerprint, zip(cycle(compilers), files.items())
             results = [pool.submit(by.compile, program, soc.model, path, share) for by, (path, share) in jobs]
             compiled, *_ = (result.result() for result in results)
@@ -93,4 +93,4 @@ class QnnTarget:
         }
 
     def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
-        return first_divergence(model, self.program(model), self.soc, tokens, calls)
+        return first_divergence(model, self.build(model), self.soc, tokens, calls)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from backends.graph import fingerprint
+from backends.graph import Graph, fingerprint
 from backends.target import Calls
 from runtime import bundle
 from runtime.decoder import Decoder
@@ -40,10 +40,15 @@ class XnnpackTarget:
     def chunk(self, context: int) -> None:
         return None
 
-    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
-        from backends.xnnpack.lower import build_graph, write_pte
+    def build(self, model: Model) -> Graph:
+        from backends.xnnpack.lower import build_graph
 
-        graph = build_graph(model.decoder)
+        return build_graph(model.decoder)
+
+    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
+        from backends.xnnpack.lower import write_pte
+
+        graph = self.build(model)
         write_pte(model, graph, folder / bundle.PHONE_PTE)
         return {
             "backend": "xnnpack",

@@ -43,6 +43,11 @@ class HubCheckpoint:
         self.remote = None if path.is_dir() else name
         self.folder = download(name, SMALL_FILES) if self.remote else path
 
+    @property
+    def commit(self) -> str | None:
+        """Of a checkpoint from the hub, whose cache names each snapshot by its commit."""
+        return self.folder.name if self.remote else None
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         if not (self.folder / "config.json").exists():

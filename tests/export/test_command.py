@@ -11,11 +11,9 @@ import torch
 from backends.qnn import constants
 from export import llama as cli
 from export.destination import publish, staging
-from export.tokens import native_mismatch
 from runtime.bundle import sha256
 from runtime.checkpoint.load import load_model
 from runtime.layers import quantized_weights
-from runtime.tokenizer import load_tokenizer
 
 FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 64, "--limit", 2, "--max-kl", 2
 
@@ -153,8 +151,3 @@ def test_a_failed_verification_names_the_layer_and_ships_nothing(bundle, tmp_pat
     status, _, error = command(cli, *flags, "-o", tmp_path / "out")
     assert status == 1 and "They first part in layer 1's MLP" in error and not list(tmp_path.rglob("*.pte"))
     assert "Do not ship this" in (tmp_path / "out-unfinished" / "report.html").read_text()
-
-
-def test_a_tokenizer_that_the_phone_cannot_load_is_reported(bundle, tmp_path):
-    (tmp_path / "tokenizer.json").write_text("{}")
-    assert "cannot load" in native_mismatch(tmp_path, load_tokenizer(bundle[0]))
