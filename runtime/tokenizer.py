@@ -10,7 +10,7 @@ from typing import Any
 from runtime.errors import Refusal
 from runtime.files import read_json
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,24 @@ class Tokenizer:
             raise Refusal(f"The text holds {self.backend.decode(max(ids))}, a token that the model has no row for.")
         return ids
 
-    def encode_chat(self, messages: Sequence[Message], ask: bool = True) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], ask: bool = True, tools: Sequence[dict[str, Any]] | None = None
+    ) -> list[int]:
         """A conversation in the model's template; with `ask`, up to where its answer starts."""
         from jinja2 import TemplateError
 
         if not self.can_chat:
             raise Refusal("This model has no chat template. Give it plain text instead.")
         try:
-            return self.encode(self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask))
+            text = self.backend.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=ask)
+            return self.encode(text)
         except TemplateError as error:
             raise Refusal(f"The model's chat template rejects these messages: {error}") from error
+
+    def check_template(self) -> None:
+        """Refuse a chat template that cannot render a plain question."""
+        if self.can_chat:
+            self.encode_chat([{"role": "user", "content": "Hello."}])
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=True)
