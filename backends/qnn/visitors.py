@@ -125,6 +125,8 @@ def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: i
 
 
 def concatenate(site: Site, parts: list[Tensor], dim: int = 0) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
     return site.add("Concat", list(parts), parts[0].quantization, axis=np.uint32(dim % len(site.shape)))
 
 
@@ -192,6 +194,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.matmul.default: arithmetic("MatMul"),
     aten.reshape.default: reshape,
     aten.unsqueeze.default: reshape,
+    aten.alias.default: reshape,  # how a slice of a whole axis is traced, as when there is one key-value head
     aten.transpose.int: transpose,
     aten.slice.Tensor: narrow,
     aten.cat.default: concatenate,
