@@ -1,6 +1,19 @@
 """What running a compiled program showed, as the manifest stores it."""
 
+import math
 from dataclasses import dataclass, field
+
+PHONE_PTE, EMULATOR_PTE = "model.pte", "emulator.pte"
+
+
+@dataclass(frozen=True)
+class Twin:
+    """What `model.pte` was shown to share with `emulator.pte`, which ran in its place."""
+
+    identical: bool  # byte for byte; the other fields are then not needed
+    contexts: int = 0  # opened with QNN, and found to have the twin's graphs, ports and encodings
+    weight_bytes: int = 0  # of the twin's packed weights, all found in those contexts; 0 if they could not be located
+    as_compiled: bool = False  # each context has the digest that it had when the compiler returned it
 
 
 @dataclass(frozen=True)
@@ -8,22 +21,75 @@ class Verification:
     """A field that a bundle of format 1 lacks has a default, which stands for "unknown"."""
 
     ran: str  # the file
-    kl: dict[str, float]  # from the eager model, in nats per token, in each part of the run
+    kl: dict[str, float]  # from the eager model, in nats per token, in the worst stretch of each part of the run
     top1: float
     tolerance: float
     tokens: int | None = None
     perplexity: dict[str, float] = field(default_factory=dict)  # of each model, on those tokens
     cause: str | None = None  # of a failure, where one was found
+    context: int | None = None
+    last_position: int | None = None  # that every method reached
+    window_edges: list[int] | None = None  # crossed by every method: the first position that cannot see position 0
+    twin: Twin | None = None
+    damage: str | None = None  # why a file could not be run, or is not what it should be
+    sha256: dict[str, str] = field(default_factory=dict)  # of each `.pte` as it was verified, by its name
+
+    def mismatches(self) -> list[str]:
+        """The parts of the run that are past the tolerance. A KL that is not a number is."""
+        return [part for part, kl in self.kl.items() if not kl <= self.tolerance]
 
     def failures(self) -> list[str]:
         """Why the program must not ship."""
-        failed = [(part, kl) for part, kl in self.kl.items() if not kl <= self.tolerance]
-        return [
-            f"The compiled program does not match the eager model: KL {kl:.4f} in {part}, "
-            f"where {self.tolerance} is allowed.\n{self.cause or ''}".strip()
-            for part, kl in failed[:1]
-        ]
+        reasons = [self.damage] if self.damage else []
+        for part in self.mismatches()[:1]:
+            reasons.append(
+                f"The compiled program does not match the eager model: KL {self.kl[part]:.4f} in {part}, "
+                f"where {self.tolerance} is allowed.\n{self.cause or ''}".strip()
+            )
+        return reasons
 
     def gaps(self) -> list[str]:
         """What ships and was not shown to be right."""
-        return []
+        if self.damage:  # the failure says it all
+            return []
+        gaps = []
+        if self.context is None or self.last_position != self.context - 1:
+            gaps.append("The program was not run at the end of its context.")
+        if self.ran == PHONE_PTE:
+            return gaps
+        if self.twin is None:
+            gaps.append(f"{PHONE_PTE} was not looked at: only {self.ran} was run.")
+        elif not self.twin.identical:
+            if not self.twin.weight_bytes:
+                gaps.append(f"The weights in {PHONE_PTE} were not compared: this QNN stores them in an unknown form.")
+            if not self.twin.as_compiled:
+                gaps.append(f"{PHONE_PTE} was not compared with the digests of what the compiler returned.")
+        return gaps
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Labelled lines for a table."""
+        where = "on the emulator" if self.ran == EMULATOR_PTE else "on this CPU"
+        rows = []
+        if self.kl:
+            worst = max(self.kl.values(), key=lambda kl: math.inf if math.isnan(kl) else kl)
+            rows.append(("Ran", f"{self.ran} {where}: KL {worst:.5f} from eager at worst (limit {self.tolerance})"))
+            rows.append(("Positions", self.describe_positions()))
+        if self.damage or self.ran != PHONE_PTE:
+            rows.append((PHONE_PTE, self.describe_phone_file()))
+        return rows
+
+    def describe_positions(self) -> str:
+        if self.last_position is None:
+            return "only the first few hundred at most; not the context's end"
+        edges = "".join(f", across the window's edge at {edge}" for edge in self.window_edges or [])
+        return f"from 0{edges}, and up to {self.last_position}, in a context of {self.context}"
+
+    def describe_phone_file(self) -> str:
+        if self.damage:
+            return "not shown to be sound"
+        if self.twin is None:
+            return "not looked at"
+        if self.twin.identical:
+            return f"byte for byte the same as {self.ran}"
+        shared = "graphs, ports, encodings and weights" if self.twin.weight_bytes else "graphs, ports and encodings"
+        return f"not run; opened with QNN, it has the {shared} of {self.ran}"
