@@ -16,6 +16,12 @@ TEMPLATE = (
 )
 TOKENS = 256 + len(SPECIAL)
 WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+# The lead, in nats, that a greedy token needs before a test may expect it from two engines, or on every processor.
+CLEAR_MARGIN = 2.0  # where either side rounds its activations, or computes in bfloat16
+FLOAT_MARGIN = 0.005  # where both compute in float32, and so agree within 0.0001
+ECHO_LAGS = (2, 13)  # how far back each layer of the echo model looks
+ECHO_LETTERS, FIRST_LETTER = 32, 64  # it writes only these ids, which are plain ASCII
+ECHO_PROMPT = "Sphinx of black quartz, judge my vow"
 
 
 def byte_tokenizer(bos=True, chat=True):
@@ -67,6 +73,59 @@ def write_checkpoint(
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer(bos, chat).save_pretrained(folder)
     return folder
+
+
+def write_echo(folder):
+    """A Llama for tests that compare greedy tokens, since random weights give near ties. It writes `echo`'s text.
+
+    The stream has three slots for a letter. The embedding fills the first. Each layer attends to one earlier position,
+    through RoPE alone, and copies that position's letter into the next slot. The head reads the last. So every token
+    wins clearly, and a wrong position or a wrong entry in either layer's cache gives another token.
+    """
+    rope = {"rope_type": "default", "rope_theta": 10.0}  # all pairs turn fast, so neighbouring positions differ
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": ECHO_LETTERS}
+    write_checkpoint(folder, hidden_size=4 * ECHO_LETTERS, attention_bias=True, rope_parameters=rope, **heads)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    slots = torch.eye(4 * ECHO_LETTERS).split(ECHO_LETTERS)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.fill_(1)
+            else:
+                parameter.mul_(0.02)  # a little noise is left everywhere
+        model.model.embed_tokens.weight += slots[0][torch.arange(TOKENS) % ECHO_LETTERS]
+        for index, lag in enumerate(ECHO_LAGS):
+            attention, angles = model.model.layers[index].self_attn, -lag * model.model.rotary_emb.inv_freq
+            attention.q_proj.bias += 5 * torch.cat([angles.cos(), angles.sin()]).repeat(2)
+            attention.k_proj.bias += 5 * torch.cat([torch.ones_like(angles), torch.zeros_like(angles)]).repeat(2)
+            attention.v_proj.weight += slots[index].repeat(2, 1) / 3
+            attention.o_proj.weight += slots[index + 1].T.repeat(1, 2) / 6
+        model.lm_head.weight[FIRST_LETTER : FIRST_LETTER + ECHO_LETTERS] += 2 * slots[2].roll(1, 0)
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_echo_bundle(folder, **options):
+    """The echo model, exported into `folder`/out with a context of 160."""
+    recipe = api.Recipe(**{"effort": "quick", "calibration_samples": 16, "limit": 1, "max_kl": 1} | options)
+    api.lower(api.quantize(api.load(write_echo(folder / "float"), 160), recipe), folder / "out", recipe)
+    return folder / "out"
+
+
+def echo(prompt, count):
+    """The echo model's next `count` tokens. Each is the letter after the one that stands 16 places before it."""
+    tokens, distance = list(prompt), sum(ECHO_LAGS) + 1
+    assert len(tokens) >= distance
+    for _ in range(count):
+        tokens.append(FIRST_LETTER + (tokens[-distance] + 1) % ECHO_LETTERS)
+    return tokens[len(prompt) :]
+
+
+def margin(decoder, prompt, answer):
+    """The least lead, in nats, of a token of `answer` over every other."""
+    logits = decoder(torch.tensor([[*prompt, *answer[:-1]]], device=decoder.device))[0, -len(answer) :, :TOKENS].cpu()
+    chosen = torch.tensor(answer)[:, None]
+    return (logits.gather(1, chosen) - logits.scatter(1, chosen, -torch.inf)).min().item()
 
 
 def transformers_logits(folder, tokens):

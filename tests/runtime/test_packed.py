@@ -150,13 +150,17 @@ def test_an_import_generates_on_the_fastest_kernels_and_is_scored_exactly_unless
     assert exact["kl"] == 0 < packed["kl"] < MOST_KL
 
 
-def test_a_batch_is_written_on_packed_kernels_as_one_sequence_is(checkpoint):
-    engine, prompts = host_engine(on_grid(checkpoint, Grid(4)), Execution(kernels="packed")), [[0, 9, 30], [0, 77]]
-    alone, together = [[], []], [[], []]
-    for write, answers in ((Engine.write, alone), (EagerEngine.write, together)):
-        scripts = [answering(*pair, lambda ids: len(ids) == 4) for pair in zip(prompts, answers, strict=True)]
-        write(engine, scripts, [3, 2], 16, tiny.TOKENS)
-    assert alone == together and len(alone[0]) == 4
+def test_a_batch_is_written_on_packed_kernels_as_one_sequence_is(tmp_path):
+    decoder = on_grid(tiny.write_echo(tmp_path), Grid(4))
+    prompts = [tiny.random_tokens(length, seed=length).tolist() for length in (19, 16)]
+    expected = [tiny.echo(prompt, 20) for prompt in prompts]
+    assert all(tiny.margin(decoder, *pair) > tiny.CLEAR_MARGIN for pair in zip(prompts, expected, strict=True))
+    engine = host_engine(decoder, Execution(kernels="packed"))
+    for write in (Engine.write, EagerEngine.write):
+        answers = [[], []]
+        scripts = [answering(*pair, lambda ids: len(ids) == 20) for pair in zip(prompts, answers, strict=True)]
+        write(engine, scripts, [19, 16], 48, tiny.TOKENS)
+        assert answers == expected
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "tpu"])

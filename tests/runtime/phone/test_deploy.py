@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from export.pipeline import export
-from export.recipe import Recipe
-from runtime import deploy, generate
+import tiny
+from export import api
+from runtime import deploy
 from runtime.phone.adb import Adb
 from runtime.qnn.sdk import library_folder
 
@@ -23,7 +23,7 @@ OTHER_MODEL = Path(__file__).parents[2] / "fixtures" / "format-1" / "emulator.pt
 
 
 @pytest.fixture
-def phone(bundle, tmp_path, monkeypatch):
+def phone(echo_bundle, tmp_path, monkeypatch):
     """Puts the stand-in first on PATH. Returns a function that changes the phone, and gives the pushed folder."""
     folder = tmp_path / "phone"
     folder.mkdir()
@@ -35,7 +35,7 @@ def phone(bundle, tmp_path, monkeypatch):
     monkeypatch.setenv("PHONE", str(folder))
     monkeypatch.chdir(tmp_path)
 
-    def configure(soc="SM8650", abi="x86_64", serial="A1", program=bundle[0] / "emulator.pte"):
+    def configure(soc="SM8650", abi="x86_64", serial="A1", program=echo_bundle / "emulator.pte"):
         properties = {"ro.soc.model": soc, "ro.product.cpu.abi": abi}
         settings = {"properties": properties, "serial": serial, "program": str(program)}
         (folder / "phone.json").write_text(json.dumps(settings))
@@ -61,8 +61,8 @@ def sdk(tmp_path_factory):
 
 
 @pytest.fixture
-def deployed(bundle, runner, sdk, command):
-    def run(*arguments, folder=bundle[0]):
+def deployed(echo_bundle, runner, sdk, command):
+    def run(*arguments, folder=echo_bundle):
         return command(deploy, folder, "--runner", runner, "--qnn-libs", sdk, "--max_new_tokens", 6, *arguments)
 
     return run
@@ -78,11 +78,13 @@ def archive(path, version=None, names=(*ARM, SKELETON)):
     return path
 
 
-def test_a_bundle_is_pushed_run_and_compared(bundle, phone, deployed, command):
-    prompt = "--chat", "--prompt", 'It\'s $(touch ran) `touch ran`; touch ran\n"q"'
-    status, report, _ = deployed(*prompt, "--serial", "A1")
-    text = command(generate, bundle[0] / "quantized", *prompt, "--max_new_tokens", 6)[1]
-    assert status == 0 and report.startswith(text.rstrip()) and text.strip()
+def test_a_bundle_is_pushed_run_and_compared(echo_bundle, phone, deployed):
+    model, question = api.load(echo_bundle / "quantized"), 'It\'s $(touch ran) `touch ran`; touch ran\n"q"'
+    prompt = model.tokenizer.encode_chat([{"role": "user", "content": question}])
+    answer = tiny.echo(prompt, 6)
+    assert tiny.margin(model.decoder, prompt, answer) > tiny.CLEAR_MARGIN
+    status, report, _ = deployed("--chat", "--prompt", question, "--serial", "A1")
+    assert status == 0 and report.startswith(model.tokenizer.decode(answer))
     assert "6 of 6 tokens" in report and report.count("tokens/s") == 2
     pushed = {path.name for path in phone().iterdir()}
     assert pushed == {"model.pte", "tokenizer.json", "tokenizer_config.json", "halfbyte_runner", *ARM, SKELETON}
@@ -100,8 +102,8 @@ def test_a_phone_that_answers_otherwise_fails_the_check(phone, deployed, tmp_pat
     assert status == 1 and "does not match the eager model" in error and "agreement" in report
 
 
-def test_the_cause_of_a_failure_on_the_phone_is_shown(bundle, phone, deployed):
-    phone(program=bundle[0] / "model.pte")
+def test_the_cause_of_a_failure_on_the_phone_is_shown(echo_bundle, phone, deployed):
+    phone(program=echo_bundle / "model.pte")
     status, _, error = deployed()
     assert status == 1 and "Shared weights" in error
 
@@ -120,14 +122,16 @@ def test_a_newer_archive_is_accepted(phone, deployed, tmp_path):
     assert status == 0 and "unzip" in script and f"qnn-libs/jni/arm64-v8a/{SKELETON}" in script
 
 
-def test_a_cpu_bundle_needs_no_soc_and_no_libraries(checkpoint, runner, phone, command, tmp_path):
-    options = {"quantization_mode": "8da8w", "max_seq_len": 64, "limit": 1}
-    folder, _ = export(Recipe(model=checkpoint, output_dir=tmp_path / "cpu", **options))
+def test_a_cpu_bundle_needs_no_soc_and_no_libraries(runner, phone, command, tmp_path):
+    folder = tiny.write_echo_bundle(tmp_path, quantization_mode="8da8w")
+    model = api.load(folder / "quantized")
     pushed = phone(soc="", program=folder / "model.pte")
-    for prompt in ("Hi", "A prompt of more than sixteen tokens"):
-        status, report, _ = command(deploy, folder, "--runner", runner, "--prompt", prompt, "--max_new_tokens", 8)
-        text = command(generate, folder, "--prompt", prompt, "--max_new_tokens", 8)[1]
-        assert status == 0 and report.startswith(text.rstrip()) and text.strip()
+    for text in ("Sixteen tokens.", tiny.ECHO_PROMPT):
+        prompt = [*model.tokenizer.prefix, *model.tokenizer.encode(text)]
+        answer = tiny.echo(prompt, 20)
+        assert tiny.margin(model.decoder, prompt, answer) > tiny.CLEAR_MARGIN
+        status, report, _ = command(deploy, folder, "--runner", runner, "--prompt", text, "--max_new_tokens", 20)
+        assert status == 0 and report.startswith(model.tokenizer.decode(answer))
     assert not list(pushed.glob("*Qnn*"))
 
 
@@ -156,12 +160,12 @@ def test_what_cannot_work_is_refused_before_anything_is_pushed(phone, deployed, 
     assert status == 2 and message in error and len(error.splitlines()) <= 2 and not folder.exists()
 
 
-def test_a_bundle_that_cannot_be_deployed_is_refused(bundle, phone, deployed, command, tmp_path):
-    copy = shutil.copytree(bundle[0], tmp_path / "copy")
+def test_a_bundle_that_cannot_be_deployed_is_refused(echo_bundle, phone, deployed, command, tmp_path):
+    copy = shutil.copytree(echo_bundle, tmp_path / "copy")
     (copy / "model.pte").write_bytes(b"cut short")
     assert "not the file that was exported" in deployed(folder=copy)[2]
     assert "not a bundle" in deployed(folder=copy / "quantized")[2]
-    assert "needs --qnn-libs" in command(deploy, bundle[0])[2]
+    assert "needs --qnn-libs" in command(deploy, echo_bundle)[2]
 
 
 def test_help_imports_no_heavy_library():

@@ -12,6 +12,7 @@ import torch
 
 import tiny
 from backends.qnn.lower import build_program, compile_program
+from export import api
 from runtime.generation import generate
 from runtime.qnn.engine import QnnEngine
 from runtime.qnn.sdk import library_folder
@@ -48,16 +49,21 @@ def greedy(engine, prompt, count):
     return tokens
 
 
-def test_cpp_python_and_eager_give_the_same_greedy_tokens(bundle, run):
-    folder, manifest = bundle
-    compiled, eager = Runnable(str(folder)), Runnable(str(folder / "quantized"))
+def test_cpp_python_and_eager_give_the_same_greedy_tokens(echo_bundle, run):
+    """The answer repeats the ends of two prefill chunks, and then the entries that decoding wrote."""
+    manifest = json.loads((echo_bundle / "manifest.json").read_text())
+    compiled, eager = Runnable(str(echo_bundle)), Runnable(str(echo_bundle / "quantized"))
     prompt = eager.tokenizer.encode_chat([{"role": "user", "content": "Say which runner is right. " * 2}])
-    process = run(folder / "emulator.pte", "--ids", prompt, "--stop", manifest["stop_tokens"], "--max_new_tokens", 12)
-    native = json.loads(process.stdout)  # nothing else is on stdout
-    assert len(prompt) > manifest["target"]["prefill_len"] and native["end"] == "limit"
+    expected = tiny.echo(prompt, 24)
+    assert 0 < len(prompt) - manifest["target"]["prefill_len"] < sum(tiny.ECHO_LAGS)
+    assert tiny.margin(api.load(echo_bundle / "quantized").decoder, prompt, expected) > tiny.CLEAR_MARGIN
+
+    arguments = "--ids", prompt, "--stop", manifest["stop_tokens"], "--max_new_tokens", 24
+    native = json.loads(run(echo_bundle / "emulator.pte", *arguments).stdout)  # nothing else is on stdout
+    assert (native["tokens"], native["end"]) == (expected, "limit")
     for model in (compiled, eager):
         with model.start() as engine:
-            assert list(generate(engine, model.tokenizer, prompt, 12)) == native["tokens"]
+            assert list(generate(engine, model.tokenizer, prompt, 24)) == expected
     assert 0 < native["decode_model_s"] <= native["decode_s"]
 
 
@@ -115,6 +121,7 @@ def toys(tmp_path_factory):
 @pytest.mark.parametrize("name", ["dynamic.pte", "static.pte"])
 def test_a_forward_method_gives_its_eager_tokens(toys, run, name):
     folder, expected = toys
+    assert expected["margin"] > tiny.FLOAT_MARGIN
     process = run(folder / name, "--ids", expected["prompt"], "--stop", "")
     tokens = expected["tokens"]
     assert (result(process)["tokens"], result(process)["end"]) == (tokens, "context") and len(set(tokens)) > 4

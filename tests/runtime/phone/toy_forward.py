@@ -17,7 +17,7 @@ PROMPT = list(range(3, 22))  # two whole chunks, and a part of one
 class Toy(nn.Module):
     def __init__(self, every_row):
         super().__init__()
-        torch.manual_seed(0)
+        torch.manual_seed(121)  # one whose greedy tokens are varied, and meet no near tie
         self.every_row = every_row
         self.embedding, self.qkv = nn.Embedding(VOCABULARY, DIM), nn.Linear(DIM, 3 * DIM)
         self.head = nn.Linear(DIM, VOCABULARY, bias=False)
@@ -36,13 +36,15 @@ class Toy(nn.Module):
         return self.head(x if self.every_row else x[:, -1])
 
     def greedy(self):
-        """Without a cache or the llama:: kernels."""
-        tokens = list(PROMPT)
+        """Without a cache or the llama:: kernels. Also returns the least lead of a chosen token over the next."""
+        tokens, leads = list(PROMPT), []
         while len(tokens) <= CONTEXT:
             x = self.embedding(torch.tensor([tokens]))
             x = x + nn.functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=True)
-            tokens.append(int(self.head(x[0, -1]).argmax()))
-        return tokens[len(PROMPT) :]
+            best = self.head(x[0, -1]).topk(2)
+            tokens.append(int(best.indices[0]))
+            leads.append(float(best.values[0] - best.values[1]))
+        return tokens[len(PROMPT) :], min(leads)
 
 
 def write(path, dynamic, stops):
@@ -60,8 +62,10 @@ def write(path, dynamic, stops):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        folder, tokens = Path(sys.argv[1]), Toy(every_row=True).greedy()
+        folder = Path(sys.argv[1])
+        tokens, margin = Toy(every_row=True).greedy()
         stops = [VOCABULARY, tokens[4]]
         for name in ("dynamic", "static"):
             write(folder / f"{name}.pte", name == "dynamic", stops)
-        (folder / "expected.json").write_text(json.dumps({"prompt": PROMPT, "tokens": tokens, "stop": stops[1]}))
+        expected = {"prompt": PROMPT, "tokens": tokens, "stop": stops[1], "margin": margin}
+        (folder / "expected.json").write_text(json.dumps(expected))
