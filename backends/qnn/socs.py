@@ -29,7 +29,7 @@ class Soc:
 
 
 SOCS = (
-    Soc("SM8350", 68, ("888",)),
+    Soc("SM8350", 68, ("888", "888+")),
     Soc("SA8295", 68),
     Soc("QCM6490", 68),
     Soc("SM8450", 69, ("8 Gen 1",)),
@@ -51,13 +51,50 @@ SOCS = (
     Soc("SAR2230P", 81),
     Soc("SW6100", 81),
 )
+# Other chips of recent phones. Despite their names, they are not those above, and ExecuTorch 1.5 has no entry for them.
+OTHER_CHIPS = {
+    "SM8735": ("8s Gen 4",),
+    "SM8635": ("8s Gen 3",),
+    "SM8250": ("865", "865+", "870"),
+    "SM7750": ("7 Gen 4",),
+    "SM7675": ("7+ Gen 3",),
+    "SM7635": ("7s Gen 3",),
+    "SM7550": ("7 Gen 3",),
+    "SM7475": ("7+ Gen 2",),
+    "SM7450": ("7 Gen 1",),
+    "SM7435": ("7s Gen 2",),
+    "SM7325": ("778G", "778G+"),
+    "SM6650": ("6 Gen 4",),
+    "SM6475": ("6 Gen 3",),
+    "SM6450": ("6 Gen 1",),
+}
+# What spec sheets put around a name. An edition "for Galaxy", or a "leading version", is the chip at a higher clock.
+BRANDING = re.compile(r"qualcomm|snapdragon|mobile platform|for galaxy|leading version|\b5g\b|[®™]")
+# After a model number, "P" marks the chip without its modem, and "-AB" or "-3-AB" a speed bin.
+VARIANT = r"p?(-\d)?(-a[a-z])?"
+ON_THE_CPU = "drop --soc_model and use -qmode 8da4w, which runs on any phone's CPU"
+
+
+def plain(name: str) -> str:
+    words = BRANDING.sub("", name.lower()).replace("plus", "+")
+    return re.sub(r"[\s_-]", "", words)
+
+
+def is_named(name: str, model: str, marketing: tuple[str, ...]) -> bool:
+    by_number = re.fullmatch(plain(model) + VARIANT, BRANDING.sub("", name.lower()).strip())
+    return by_number is not None or plain(name) in map(plain, (model, *marketing))
 
 
 def find_soc(name: str) -> Soc:
-    def key(text: str) -> str:
-        return re.sub(r"snapdragon|[\s_-]", "", text.lower()).replace("plus", "+")
-
+    """By model number, as `getprop ro.soc.model` gives it, or by Snapdragon name."""
     for soc in SOCS:
-        if key(name) in map(key, (soc.model, *soc.marketing)):
+        if is_named(name, soc.model, soc.marketing):
             return soc
-    raise Refusal(f"Unknown SoC {name!r}. Choose from {', '.join(soc.model for soc in SOCS)}.")
+    for model, marketing in OTHER_CHIPS.items():
+        if is_named(name, model, marketing):
+            raise Refusal(
+                f"ExecuTorch cannot compile for the HTP of the {model} (Snapdragon {' or '.join(marketing)}).\n"
+                f"For this phone, {ON_THE_CPU}."
+            )
+    known = ", ".join(soc.model for soc in SOCS)
+    raise Refusal(f"Unknown SoC {name!r}. ExecuTorch compiles for {known}.\nFor any other chip, {ON_THE_CPU}.")
