@@ -1,12 +1,16 @@
 """What the HTP can store, as data: its weight grids, and the encoding of each kind of tensor."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
 
 from backends.qnn.socs import Soc
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 from runtime.taps import Encoding, Role, Tap, taps
-from runtime.weights import Grid
+from runtime.weights import Grid, QuantizedWeight, lpbq_parts
 
 Range = tuple[float, float]
 
@@ -18,6 +22,8 @@ ZERO_ALIGNMENT = 256
 # A hidden position must score this far below any visible one: e^-20 is zero in 16 bits, even summed over 4096.
 HIDDEN_BY = 20.0
 BLOCK_SIZES = (16, 32, 64, 128)
+# A bias and the sum of a row's products share one int32. Each gets half of its range.
+BIAS_STEPS = 2**30
 
 
 def weight_grid(bits: int, group_size: int | None, soc: Soc) -> Grid:
@@ -38,6 +44,22 @@ def runs(grid: Grid, soc: Soc) -> bool:
     return grid in (Grid(4), Grid(8), *blocks)
 
 
+def with_room_for(bias: torch.Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
+    """The weight, with each row's step doubled until its bias takes under `BIAS_STEPS` of the accumulator's steps.
+
+    Those are the input's step times the row's, so a row of tiny weights, or of zeros, has tiny ones. Doubling is
+    exact, and keeps LPBQ's multiples.
+    """
+    steps = lpbq_parts(weight.scales)[0] if weight.grid.lpbq else weight.scales
+    share = bias.to(steps.device).double().abs()[:, None] / (steps.double() * inputs.scale * BIAS_STEPS)
+    doublings = torch.frexp(share).exponent.clamp_min(0)
+    if not doublings.any():
+        return weight
+    factors = 2.0 ** doublings.double()
+    codes = (weight.codes / factors.float()).round().to(weight.codes.dtype)
+    return replace(weight, codes=codes, scales=(weight.scales * factors).float())
+
+
 def aligned(low: float, high: float) -> Encoding:
     plain = Encoding.covering(low, high, BITS)
     zero = min(max(round(plain.zero / ZERO_ALIGNMENT), 1) * ZERO_ALIGNMENT, plain.top + 1 - ZERO_ALIGNMENT)
@@ -49,7 +71,10 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
     found = taps(decoder)
 
     def roomy(name: str) -> Range:
-        return ranges[name][0] * HEADROOM, ranges[name][1] * HEADROOM
+        low, high = ranges[name]
+        if not math.isfinite(high - low):
+            raise Refusal(f"{name} overflows float32 on the calibration text. The checkpoint's weights are damaged.")
+        return low * HEADROOM, high * HEADROOM
 
     # A mask is added to scores or logits, and the sum saturates at the bottom of its range. So a
     # floor as deep as the widest range hides a position whatever its cache bytes hold.
