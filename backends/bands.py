@@ -15,6 +15,8 @@ def bands(rows: int) -> list[slice]:
 
 def by_width(weight: QuantizedWeight) -> list[QuantizedWeight]:
     """The same rows and values, with each run of bands whose codes fit 4 bits stored that way."""
+    if weight.codes.is_meta:  # a rehearsal has no codes to read
+        return [weight]
 
     def width(band: slice) -> Grid:
         low, high = weight.codes[band].aminmax()

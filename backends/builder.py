@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
-from torch.export import ExportedProgram
 
 from backends.graph import Graph, Quantization, Tensor
 from backends.trace import trace
 from runtime.decoder import Decoder, View
 from runtime.errors import Refusal
 from runtime.layers import Weighted
-from runtime.taps import taps
 from runtime.weights import QuantizedWeight
 
 
@@ -63,22 +62,25 @@ def quantized(weight: Weight) -> QuantizedWeight:
     return weight.value
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A constant's values. A rehearsal's weights are shapes alone, and give ones that take no memory."""
+    if tensor.is_meta:
+        tensor = torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
+    return tensor.cpu().numpy()
+
+
 class Builder:
     """Adds traced parts to one graph. `constants` is shared by all the graphs of a file."""
 
     def __init__(self, visitors: Mapping[Any, Callable[..., Any]], constants: dict[str, Tensor]) -> None:
         self.graph, self.visitors, self.constants = Graph(), visitors, constants
-        self.traces: dict[object, ExportedProgram] = {}
 
     def example(self, tensor: Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=getattr(torch, tensor.plain or "float32"), device="meta")
 
     def add(self, root: nn.Module, prefix: str, function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
         """Add `function(root, *inputs)`, with the weights and encodings of `root`, whose path is `prefix`."""
-        structure = function, tuple(taps(root))
-        if structure not in self.traces:
-            self.traces[structure] = trace(root, function, [self.example(tensor) for tensor in inputs])
-        program = self.traces[structure]
+        program = trace(root, function, [self.example(tensor) for tensor in inputs])
         paths = {**program.graph_signature.inputs_to_parameters, **program.graph_signature.inputs_to_buffers}
         results: dict[fx.Node, Any] = {}
         arguments = iter(inputs)

@@ -1,7 +1,11 @@
-"""Traces parts of the decoder with `torch.export`, on shapes alone."""
+"""Traces parts of the decoder with `torch.export`, on shapes alone.
+
+Tracing is the slow part of building a graph. A trace holds no weight and no encoding, so each is made once: blocks
+of one structure share it, and so do the rehearsal in preflight and the real lowering.
+"""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +13,13 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from runtime.decoder import Decoder
-from runtime.layers import Linear, weighted
+from runtime.layers import Linear, Weighted, weighted
 from runtime.model import M, fork
 from runtime.taps import taps
+
+# The attributes of a module that quantizing sets, none of which shows in a trace.
+NOT_TRACED = {"quantized", "computed", "encoding", "dynamic", "training"}
+TRACES: dict[Hashable, ExportedProgram] = {}
 
 
 @torch.library.custom_op("halfbyte::tap", mutates_args=())
@@ -43,8 +51,27 @@ class Part(nn.Module):
         return self.function(self.root, *inputs)
 
 
+def structure(root: nn.Module) -> Iterator[Hashable]:
+    """All that a trace of `root` depends on: each module's code, its settings, and the shapes of its tensors."""
+    for path, module in root.named_modules():
+        yield path, type(module).forward
+        for name, setting in vars(module).items():
+            if not name.startswith("_") and name not in NOT_TRACED:
+                yield name, repr(setting)
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if not (isinstance(module, Weighted) and name == "weight"):  # gone once quantized; `shape` has its size
+                yield name, tensor.shape, tensor.dtype
+
+
 def trace(root: nn.Module, function: Callable[..., Any], inputs: Sequence[Tensor]) -> ExportedProgram:
-    """Trace `function(root, *inputs)`, with each tap left in the graph as a marker."""
+    """The graph of `function(root, *inputs)`, with each tap left in it as a marker."""
+    key = function, tuple(structure(root)), tuple((x.shape, x.dtype) for x in inputs)
+    if key not in TRACES:
+        TRACES[key] = export_on_shapes(root, function, inputs)
+    return TRACES[key]
+
+
+def export_on_shapes(root: nn.Module, function: Callable[..., Any], inputs: Sequence[Tensor]) -> ExportedProgram:
     twin = fork(root)
     for matrix in weighted(twin).values():
         matrix.assign(torch.empty(matrix.shape, device="meta"))

@@ -37,14 +37,21 @@ def pinned(decoder: Decoder, recipe: Recipe) -> Plan:
     return plan
 
 
+def group_size(recipe: Recipe, inputs: int) -> int | None:
+    """The size asked for. Failing that, the scheme's, for a layer whose inputs it divides."""
+    if recipe.group_size is not None:
+        return recipe.group_size or None
+    usual = recipe.scheme.group_size
+    return usual if usual and inputs % usual == 0 else None
+
+
 def base_plan(decoder: Decoder, recipe: Recipe) -> Plan:
-    layers, group = weighted(decoder), recipe.group_size or None
-    if recipe.group_size is None and (usual := recipe.scheme.group_size):
-        group = None if any(layer.shape[1] % usual for layer in layers.values()) else usual
-    plan = dict.fromkeys(layers, target_grid(recipe, recipe.scheme.bits, group))
+    layers = weighted(decoder)
+    groups = {name: group_size(recipe, layer.shape[1]) for name, layer in layers.items()}
+    plan = {name: target_grid(recipe, recipe.scheme.bits, group) for name, group in groups.items()}
     plan |= dict.fromkeys(layers, Grid(8, floating=True)) if recipe.scheme.floating else {}
     plan[EMBEDDING] = Grid(recipe.embedding_bits, recipe.embedding_group)
-    plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, group if recipe.head_bits == 4 else None)
+    plan[HEAD] = target_grid(recipe, recipe.head_bits or 8, groups[HEAD] if recipe.head_bits == 4 else None)
     plan |= pinned(decoder, recipe)
     for name, grid in plan.items():
         if (inputs := layers[name].shape[1]) % (grid.group_size or 1):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from backends.bands import by_width
 from backends.builder import Site, Weight, quantized
@@ -19,12 +20,18 @@ from runtime.taps import Encoding
 from runtime.weights import QuantizedWeight
 
 aten = torch.ops.aten
+TILE = 32  # channels that the matrix unit takes at a time
 
 
-def tap(site: Site, x: Tensor | Weight, name: str) -> Tensor:
+def encoding_of(site: Site, name: str) -> Encoding:
     encoding = site.root.get_submodule(name).encoding
     if not isinstance(encoding, Encoding):
         raise Refusal(f"{site.prefix}{name} has no activation range. Calibrate the model before lowering it.")
+    return encoding
+
+
+def tap(site: Site, x: Tensor | Weight, name: str) -> Tensor:
+    encoding = encoding_of(site, name)
     if isinstance(x, Weight):
         return site.constant(x.name, lambda label: constants.encoded(label, x.value, encoding))
     if x.quantization is None:
@@ -41,10 +48,27 @@ def indices_of(site: Site, x: Tensor | Weight) -> Tensor:
     return x if isinstance(x, Tensor) else site.constant(x.name, lambda label: constants.integers(label, x.value))
 
 
+def in_whole_tiles(site: Site, x: Tensor, weight: QuantizedWeight) -> tuple[Tensor, QuantizedWeight]:
+    """QNN 2.53 compiles LPBQ blocks that end in half a tile, and computes them wrongly. They get a block of zeros."""
+    *tokens, width = x.shape
+    missing = -width % TILE
+    if not weight.grid.lpbq or not missing:
+        return x, weight
+    ranges = np.array([[0, size, 1] for size in (*tokens, missing)], np.int32)
+    filler = site.graph.add(
+        "StridedSlice", f"{site.name}.filler", [x], (*tokens, missing), x.quantization, ranges=ranges
+    )
+    shape, axis = (*tokens, width + missing), np.uint32(len(tokens))
+    wider = site.graph.add("Concat", f"{site.name}.wider", [x, filler], shape, x.quantization, axis=axis)
+    scales = torch.cat([weight.scales, weight.scales[:, -1:]], 1)
+    return wider, QuantizedWeight(weight.grid, F.pad(weight.codes, (0, missing)), scales)
+
+
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     """A 1x1 convolution over [1, 1, N, channels], which is the form that the HTP's matrix unit takes."""
     graph, unit = site.graph, np.ones(2, np.uint32)
     params: dict[str, Any] = {"stride": unit, "dilation": unit, "pad_amount": np.zeros((2, 2), np.uint32)}
+    x, whole = in_whole_tiles(site, x, quantized(weight))
     image = graph.add("Reshape", f"{site.name}.in", [x], (1, *x.shape), x.quantization)
 
     def convolve(matrix: QuantizedWeight, part: str = "") -> Tensor:
@@ -53,7 +77,7 @@ def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) ->
             inputs.append(site.constant(bias.name, lambda label: constants.bias(label, bias.value, *inputs[:2])))
         return graph.add("Conv2d", f"{site.name}.conv{part}", inputs, (*image.shape[:3], len(matrix.codes)), **params)
 
-    parts = [quantized(weight)] if bias else by_width(quantized(weight))
+    parts = [whole] if bias else by_width(whole)
     if len(parts) == 1:
         return site.add("Reshape", [convolve(parts[0])])
     results = [convolve(matrix, f".{index}") for index, matrix in enumerate(parts)]
@@ -70,7 +94,8 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
     # A gathered tensor has one scale, so codes and row scales are looked up apart and multiplied.
     matrix = quantized(table)
     codes = rows(f"{site.name}.codes", site.constant(table.name, lambda label: constants.row_codes(label, matrix)))
-    scales = site.constant(f"{table.name}_scale", lambda label: constants.row_scales(label, matrix))
+    output = encoding_of(site, table.name.removeprefix(site.prefix).removesuffix("weight") + "out")
+    scales = site.constant(f"{table.name}_scale", lambda label: constants.row_scales(label, matrix, output))
     wide = constants.per_tensor(Encoding(1 / 256, 32768, 16))
     widened = site.graph.add("Convert", f"{site.name}.wide", [codes], codes.shape, wide)
     # Looked up as [V, 1], QNN 2.53 gives every 32 tokens the scales of the first 32. So this table is flat.

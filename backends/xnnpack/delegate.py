@@ -14,12 +14,8 @@ NONE = 2**32 - 1
 ALIGNMENT = 16
 
 
-def token_axis(shape: tuple[int, ...]) -> int:
-    return 0 if len(shape) == 2 else 1
-
-
 def with_tokens(shape: tuple[int, ...], count: int) -> list[int]:
-    return [count if axis == token_axis(shape) else size for axis, size in enumerate(shape)]
+    return [shape[0], count, *shape[2:]]
 
 
 class Delegate:

@@ -5,15 +5,16 @@ from pathlib import Path
 import numpy as np
 
 from backends import pte
-from backends.builder import Builder, layer_views
+from backends.builder import Builder, as_array, layer_views
 from backends.graph import Graph, Op, Tensor
 from backends.target import text_runner_constants
 from backends.trace import replaced, without_blocks
+from backends.xnnpack.attention import AttentionWriter, sliced
 from backends.xnnpack.delegate import Delegate, with_tokens
 from backends.xnnpack.parts import FusedAttend, Stem, layer
-from backends.xnnpack.visitors import ATTENTION, VISITORS
+from backends.xnnpack.visitors import ATTENTION, VISITORS, nibbles
 from runtime.decoder import Decoder
-from runtime.forward import DRAFT, FORWARD, FORWARD_FROM
+from runtime.forward import FORWARD, FORWARD_FROM
 from runtime.model import Model
 from runtime.weights import QuantizedWeight
 
@@ -22,14 +23,16 @@ LOGIT_ROWS = 64  # the most that one call of FORWARD_FROM gives
 
 def build_graph(decoder: Decoder) -> Graph:
     """From embedded tokens and their positions to logits."""
-    builder = Builder(VISITORS, {})
+    config, builder = decoder.config, Builder(VISITORS, {})
+    window = config.window if config.window and config.window < decoder.context else None
     inputs = [
-        Tensor("embedded", (1, 1, decoder.config.dim), plain="float32"),
+        Tensor("embedded", (1, 1, config.dim), plain="float32"),
         Tensor("position", (1,) * 4, plain="float32"),
     ]
     x, *parts = builder.add(Stem(decoder), "", Stem.__call__, inputs)
     for index, (block, view) in enumerate(zip(decoder.blocks, layer_views(decoder, parts), strict=True)):
-        (x,) = builder.add(replaced(block, "self_attn.attend", FusedAttend()), f"layers.{index}.", layer, [x, *view])
+        attend = FusedAttend(window if config.windowed[index] else None)
+        (x,) = builder.add(replaced(block, "self_attn.attend", attend), f"layers.{index}.", layer, [x, *view])
     graph = builder.graph
     graph.inputs, graph.outputs = inputs, builder.add(without_blocks(decoder), "", Decoder.logits, [x])
     graph.prune()
@@ -48,12 +51,7 @@ class Writer:
         self.count = method.kernel("aten::sym_size.int", [self.tokens, method.scalar(1), method.scalar(0)], False)
         self.start = self.number()
         self.skipped = method.scalar(-1) if method.name == FORWARD else self.number()
-        # Attention takes a few tokens one by one. A batch sums in another order, which 8-bit rounding magnifies,
-        # and a draft must give what decoding would.
-        self.stepwise = method.primitive("gt", self.count, method.scalar(1), False)
-        with method.when(self.stepwise):
-            method.move(method.primitive("le", self.count, method.scalar(DRAFT), False), self.stepwise)
-        self.batched = method.primitive("eq", self.stepwise, method.scalar(False), False)
+        self.attention = AttentionWriter(method, context, self.start, self.count)
 
     def number(self) -> int:
         """A further input, int64 [1], as a scalar."""
@@ -70,52 +68,26 @@ class Writer:
     def release(self, tensor: Tensor) -> None:
         self.free.setdefault(tuple(with_tokens(tensor.shape, self.context)), []).append(self.places.pop(tensor))
 
-    def rows(self, source: int, start: int, end: int, result: int, axis: int = 1) -> int:
-        scalar = self.method.scalar
-        return self.method.kernel("aten::slice_copy.Tensor_out", [source, scalar(axis), start, end, scalar(1), result])
-
     def embed(self, table: QuantizedWeight, embedded: Tensor, position: Tensor) -> None:
-        method, grid, codes = self.method, table.grid, table.codes.cpu().numpy()
-        if grid.bits == 4:
-            codes = (codes[:, ::2] + 8).view(np.uint8) << 4 | (codes[:, 1::2] + 8).view(np.uint8)
-        weight = [method.constant(codes), method.constant(table.scales.cpu().numpy()), method.scalar(None)]
+        method, grid, codes, kernel = self.method, table.grid, table.codes, "embedding_byte"
+        if grid.bits == 4 and codes.shape[1] % 2 == 0:  # with an odd width, each code keeps a byte
+            codes, kernel = nibbles(codes[:, ::2], codes[:, 1::2]), "embedding_4bit"
+        weight = [method.constant(as_array(codes)), method.constant(as_array(table.scales)), method.scalar(None)]
         arguments = [*weight, method.scalar(grid.low), method.scalar(grid.high), self.tokens, self.new(embedded)]
-        method.kernel(f"quantized_decomposed::embedding_{'4bit' if grid.bits == 4 else 'byte'}.out", arguments)
+        method.kernel(f"quantized_decomposed::{kernel}.out", arguments)
         end = method.primitive("add", self.start, self.count)
         slots = method.constant(np.arange(self.context, dtype=np.float32).reshape(1, -1, 1, 1))
-        self.rows(slots, self.start, end, self.new(position))
+        sliced(method, slots, self.start, end, self.new(position))
 
     def attend(self, op: Op) -> None:
-        method, (q, keys, values, *masks) = self.method, (self.places[tensor] for tensor in op.inputs)
-        caches = [method.tensor("float32", with_tokens(tensor.shape, self.context)) for tensor in op.inputs[1:3]]
-        result = self.new(op.output)
-
-        def put(rows: int, target: int, start: int) -> None:
-            method.kernel("llama::update_cache.out", [rows, target, start, method.tensor("float32", (1,))])
-
-        def attention(q: int, start: int, masks: list[int], result: int) -> int:
-            settings = map(
-                method.scalar, (*([] if masks else [None]), 0.0, not masks, 1.0)
-            )  # mask, dropout, causal, scale
-            return method.kernel("llama::custom_sdpa.out", [q, *caches, start, *masks, *settings, result])
-
-        put(keys, caches[0], self.start)
-        put(values, caches[1], self.start)
-        with method.when(self.batched):
-            attention(q, self.start, masks, result)
-        with method.when(self.stepwise):
-            self.rows(q, method.scalar(0), self.count, result)  # gives the result its length
-            with method.counting(self.count) as (index, following):
-                one, answer, *row = (method.tensor("float32", x.shape) for x in (op.output, op.output, *op.inputs[3:]))
-                row = [self.rows(mask, index, following, place, 0) for mask, place in zip(masks, row, strict=True)]
-                position = method.primitive("add", self.start, index)
-                put(attention(self.rows(q, index, following, one), position, row, answer), result, index)
+        q, keys, values = (self.places[tensor] for tensor in op.inputs)
+        self.attention.write(op, q, keys, values, self.new(op.output))
 
     def drop_rows(self, tensors: list[Tensor]) -> int:
         """After the last attention, only the tokens whose logits are wanted go on. Returns how many they may be."""
         rows = 1 if self.method.name == FORWARD else min(LOGIT_ROWS, self.context)
         for tensor in tensors:
-            self.rows(self.places[tensor], self.skipped, self.count, self.new(tensor, rows))
+            sliced(self.method, self.places[tensor], self.skipped, self.count, self.new(tensor, rows))
         return rows
 
 

@@ -1,17 +1,19 @@
-"""Node visitors for XNNPACK. Shapes are those of one token; the second axis, or a mask's first, counts tokens."""
+"""Node visitors for XNNPACK. Shapes are those of one token; the second axis counts tokens."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from backends.bands import by_width
-from backends.builder import Site, Weight, quantized
+from backends.builder import Site, Weight, as_array, quantized
 from backends.graph import Quantization, Tensor
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
-from runtime.weights import QuantizedWeight
+from runtime.weights import Grid, QuantizedWeight
 
 aten = torch.ops.aten
 ATTENTION = "Attention"  # the one op that is not XNNPACK's; each has a stage to itself
@@ -37,22 +39,42 @@ def operand(site: Site, item: Operand) -> Tensor:
     return site.constant(name, lambda label: Tensor(label, np.shape(data), None, np.array(data, np.float32), "float32"))
 
 
+def nibbles(high: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
+    """Two 4-bit codes in each byte, as 0 to 15."""
+    return (high + 8).view(torch.uint8) * 16 + (low + 8).view(torch.uint8)
+
+
 def filters(name: str, weight: QuantizedWeight) -> Tensor:
-    codes = weight.codes.cpu().numpy()
-    if weight.grid.bits == 4:
-        codes = (codes[:, 1::2] + 8).view(np.uint8) << 4 | (codes[:, ::2] + 8).view(np.uint8)
-    return Tensor(
-        name, tuple(weight.codes.shape), Quantization(weight.grid.bits, True, weight.scales.cpu().numpy()), codes
-    )
+    codes = weight.codes
+    stored = nibbles(codes[:, 1::2], codes[:, ::2]) if weight.grid.bits == 4 else codes
+    quantization = Quantization(weight.grid.bits, True, as_array(weight.scales))
+    return Tensor(name, tuple(codes.shape), quantization, as_array(stored))
+
+
+def one_wider(site: Site, x: Tensor) -> Tensor:
+    """`x` with its first column repeated at the end. That leaves each token's range, and so its rounding, as it is."""
+
+    def build(name: str) -> Tensor:
+        *tokens, width = x.shape
+        first = site.graph.add("StaticSlice", f"{name}.first", [x], (*tokens, 1), "float32", start=np.int32(0))
+        return site.graph.add("Concatenate", name, [x, first], (*tokens, width + 1), "float32")
+
+    return site.constant(f"{x.name}.wider", build)
+
+
+def rounded_for(site: Site, x: Tensor, grid: Grid) -> Tensor:
+    """XNNPACK may pack rounded inputs for one kernel, so only layers on the same grid share them."""
+    return site.constant(f"{x.name}.for {grid}", lambda name: site.graph.add("Convert", name, [x], x.shape, DYNAMIC))
 
 
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
     results = []
     for index, part in enumerate([quantized(weight)] if bias else by_width(quantized(weight))):
-        # XNNPACK may pack rounded inputs for one kernel, so only layers on the same grid share them.
-        name = f"{x.name}.for {part.grid}"
-        rounded = site.constant(name, lambda label: site.graph.add("Convert", label, [x], x.shape, DYNAMIC))
-        inputs: list[Operand] = [rounded, filters(f"{weight.name}.{index}", part), *([bias] if bias else [])]
+        source = x
+        if part.grid.bits == 4 and x.shape[-1] % 2:  # 4-bit columns come in pairs, so add one of zeros
+            source, part = one_wider(site, x), replace(part, codes=F.pad(part.codes, (0, 1)))
+        inputs: list[Operand] = [rounded_for(site, source, part.grid), filters(f"{weight.name}.{index}", part)]
+        inputs += [bias] if bias else []
         results.append(op(site, "FullyConnected", *inputs, step=f".{index}", shape=(*x.shape[:-1], len(part.codes))))
     return concatenate(site, results)
 
@@ -84,9 +106,9 @@ def narrow(site: Site, x: Tensor, _dim: int, start: int | None = None, _end: int
     return op(site, "StaticSlice", x, shape=laid_out(site.shape), start=np.int32(start or 0))
 
 
-def attend(site: Site, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def attend(site: Site, q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
     site.graph.stage += 1
-    result = op(site, ATTENTION, q, keys, values, *([mask] if len(mask.shape) == 2 else []), shape=q.shape)
+    result = op(site, ATTENTION, q, keys, values, shape=q.shape, **({"window": np.int32(window)} if window else {}))
     site.graph.stage += 1
     return result
 
@@ -107,7 +129,6 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.rms_norm.default: rms_norm,
     aten.add.Tensor: arithmetic("Add"),
     aten.mul.Tensor: arithmetic("Multiply"),
-    aten.clamp_max.default: arithmetic("Minimum"),
     aten.sigmoid.default: arithmetic("Sigmoid"),
     aten.gelu.default: arithmetic("Gelu"),
     aten.cos.default: arithmetic("Cos"),

@@ -1,13 +1,19 @@
-"""Models of unusual shapes, through the real compilers and runtimes."""
+"""Models of unusual shapes and values, through the real compilers and runtimes."""
 
 import pytest
 import torch
 
 import tiny
 from backends.qnn import lower
+from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
+from export.activations import fit_biases
 from runtime.engine import EagerEngine
+from runtime.errors import Refusal
+from runtime.layers import quantized_weights
 from runtime.qnn.engine import QnnEngine
+from runtime.weights import SMALLEST_SCALE, QuantizedWeight
+from runtime.xnnpack import XnnpackEngine
 
 CHUNK = 8
 
@@ -18,6 +24,10 @@ def compiler():
         yield started
 
 
+def one_layer(folder, shape, **options):
+    return tiny.quantized(tiny.write_checkpoint(folder, num_hidden_layers=1, **shape), 32, effort="none", **options)
+
+
 def kl_from_eager(model, engine):
     """Over two prefill chunks and two decode steps."""
     tokens = tiny.random_tokens(2 * CHUNK + 2)
@@ -26,11 +36,60 @@ def kl_from_eager(model, engine):
     return divergence(expected[:, : tiny.TOKENS], logits[:, : tiny.TOKENS]).mean()
 
 
-@pytest.mark.parametrize("heads", [2, 1])
-def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeypatch, heads):
+def kl_on_emulator(model, compiler, folder):
+    compiler.compile(lower.build_program(model, CHUNK), "SM8650", folder / "test.pte")
+    with QnnEngine(folder / "test.pte") as engine:
+        return kl_from_eager(model, engine)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({"num_attention_heads": 2, "intermediate_size": 48}, {"group_size": 16}),
+        ({"num_attention_heads": 1, "intermediate_size": 5, "hidden_size": 63, "vocab_size": 261}, {}),
+    ],
+    ids=["an odd number of blocks of 16", "one query head and odd sizes"],
+)
+def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeypatch, shape, options):
     monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
-    source = tiny.write_checkpoint(tmp_path, num_hidden_layers=1, num_attention_heads=heads, num_key_value_heads=1)
-    model = tiny.quantized(source, 32, effort="none", kv_bits=16)
-    compiler.compile(lower.build_program(model, CHUNK), "SM8650", tmp_path / "test.pte")
-    with QnnEngine(tmp_path / "test.pte") as engine:
-        assert kl_from_eager(model, engine) < 0.002
+    model = one_layer(tmp_path, shape | {"num_key_value_heads": 1}, kv_bits=16, **options)
+    assert kl_on_emulator(model, compiler, tmp_path) < 0.002
+
+
+def test_odd_sizes_keep_4_bits_on_xnnpack(tmp_path):
+    shape = {"hidden_size": 63, "intermediate_size": 129, "vocab_size": 261, "num_attention_heads": 3}
+    options = {"quantization_mode": "8da4w", "embedding_bits": 4, "head_bits": 4}
+    model = one_layer(tmp_path, shape | {"num_key_value_heads": 1}, **options)
+    grids = {name.split(".")[-1]: str(weight.grid) for name, weight in quantized_weights(model.decoder).items()}
+    assert grids.pop("o_proj") == "4-bit groups of 32" and set(grids.values()) == {"4-bit per-channel"}
+    XnnpackTarget().lower(model, tmp_path, True)
+    assert kl_from_eager(model, XnnpackEngine(tmp_path / "model.pte")) < 0.001
+
+
+def test_extreme_rows_are_lowered_as_eager_has_them(tmp_path, compiler):
+    """Rows too small for their biases on each grid, and one embedding row that dwarfs the others."""
+    pins = ("*.o_proj=4g32", "*.down_proj=8")
+    model = one_layer(tmp_path, {"attention_bias": True, "mlp_bias": True}, kv_bits=16, pin=pins)
+    block = model.decoder.layers[0]
+    layers = block.self_attn.v_proj, block.self_attn.o_proj, block.mlp.down_proj
+    for layer in layers:
+        codes, scales = layer.quantized.codes.clone(), layer.quantized.scales.clone()
+        codes[:16], scales[:16] = 0, SMALLEST_SCALE
+        scales[16:32] /= 2**14
+        layer.quantize(QuantizedWeight(layer.quantized.grid, codes, scales))
+    table = model.decoder.embed_tokens.quantized
+    scales = table.scales.clone()
+    scales[2] *= 1e5
+    model.decoder.embed_tokens.quantize(QuantizedWeight(table.grid, table.codes, scales))
+    with pytest.raises(Refusal, match=r"v_proj\.bias does not fit"):
+        lower.build_program(model, CHUNK)
+
+    before = [layer.matrix() for layer in layers]
+    fit_biases(model)
+    fitted = [layer.quantized for layer in layers]
+    for layer, matrix in zip(layers, before, strict=True):
+        assert torch.equal(layer.matrix()[32:], matrix[32:]) and (layer.matrix() - matrix).abs().max() < 1e-4
+        assert torch.equal(layer.quantized.grid.snap(layer.quantized.scales), layer.quantized.scales)
+    fit_biases(model)
+    assert all(layer.quantized is weight for layer, weight in zip(layers, fitted, strict=True))
+    assert kl_on_emulator(model, compiler, tmp_path) < 0.002

@@ -14,7 +14,7 @@ from runtime.engine import EagerEngine
 from runtime.generation import generate
 from runtime.qnn.process import QnnProcess
 from runtime.session import Runnable
-from runtime.xnnpack import XnnpackEngine
+from runtime.xnnpack import StockEngine, XnnpackEngine
 
 MODELS = {
     "biases and padding": ({"attention_bias": True, "mlp_bias": True, "vocab_size": 320}, {}),
@@ -44,6 +44,36 @@ def test_the_file_computes_what_eager_does(tmp_path, name):
     assert torch.equal(
         torch.cat([engine.feed(draft.tolist()) for draft in tokens[40:61].split([16, 3, 2])]), one_by_one
     )
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """Its window is wider than a block of queries."""
+    shape = {"sliding_window": 100, "num_hidden_layers": 1, "max_position_embeddings": 2**15}
+    return tiny.write_checkpoint(tmp_path_factory.mktemp("windowed"), "mistral", **shape)
+
+
+def test_a_window_holds_in_calls_of_any_length(windowed, tmp_path):
+    model = tiny.quantized(windowed, 512, quantization_mode="8da8w", effort="none")
+    XnnpackTarget().lower(model, tmp_path, True)
+    engine, tokens = StockEngine(tmp_path / "model.pte"), tiny.random_tokens(512)
+    expected = tiny.transformers_logits(windowed, tokens[None])[0]
+    for lengths in ([512], [99, 1, 1, 16, 17, 64, 65, 128, 121], [90, 20, 402], [95, 10, 1]):
+        engine.rewind()
+        for piece in tokens[: sum(lengths)].split(lengths):
+            logits = engine.feed(piece.tolist())
+            assert divergence(expected[engine.position - 1], logits[-1]) < 0.005
+
+
+def test_planned_memory_is_linear_in_the_context(windowed, tmp_path):
+    def planned(context):
+        XnnpackTarget().lower(
+            tiny.quantized(windowed, context, quantization_mode="8da4w", effort="none"), tmp_path, True
+        )
+        plans = deserialize_pte_binary((tmp_path / "model.pte").read_bytes()).program.execution_plan
+        return max(sum(plan.non_const_buffer_sizes) for plan in plans)
+
+    assert planned(2**15) <= 8 * planned(2**12)
 
 
 def test_a_command_of_executorch_gives_a_bundle_that_the_stock_runner_runs(tmp_path, command, monkeypatch, request):
