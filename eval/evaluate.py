@@ -5,14 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from eval.metrics import Score, score
+from eval.metrics import score
 from eval.tasks import TaskRun
 from eval.text import windows
 from runtime.errors import Refusal
 from runtime.execution import EXACT, Execution
 from runtime.progress import stage
+from runtime.scores import Score
 from runtime.session import Runnable
 from runtime.source import Source
+from runtime.tokenizer import Tokenizer
+
+
+def check_comparable(tokenizer: Tokenizer, other: Tokenizer) -> None:
+    if tokenizer.backend.get_vocab() != other.backend.get_vocab():
+        raise Refusal("The model and its reference have different vocabularies, so KL between them has no meaning.")
 
 
 def evaluate(
@@ -26,8 +33,8 @@ def evaluate(
     """The reference always runs in float32, so that KL includes what the model's kernels add."""
     model = Runnable(source, max_seq_len, execution)
     other = Runnable(reference, model.context, replace(EXACT, device=execution.device)) if reference else None
-    if other and other.tokenizer.backend.get_vocab() != model.tokenizer.backend.get_vocab():
-        raise Refusal(f"{source} and {reference} have different vocabularies, so KL between them has no meaning.")
+    if other:
+        check_comparable(model.tokenizer, other.tokenizer)
     cut = windows(model.tokenizer, text, model.context, limit)
     with model.start() as engine, other.start() if other else nullcontext() as expected, stage("Scoring"):
         return score(engine, cut, expected, len(model.tokenizer))

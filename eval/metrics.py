@@ -1,8 +1,6 @@
 """Perplexity, and agreement with a reference model."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,18 +8,14 @@ from torch import Tensor
 from runtime import ranks
 from runtime.engine import PIECE, Engine
 from runtime.progress import track
+from runtime.scores import Score
 
 ROWS = 32  # logits are reduced this many rows at a time, to stay in the processor's cache
 
 
-@dataclass(frozen=True)
-class Score:
-    tokens: int
-    perplexity: float
-    reference_perplexity: float | None = None
-    kl: float | None = None  # from the reference to the model, in nats per token
-    top1: float | None = None
-    kl_by_position: list[float] | None = None  # the mean over each stretch of ROWS positions
+def perplexity(loss: float) -> float:
+    """Of a mean loss in nats. A broken model's is past what a float holds, and so is infinite."""
+    return torch.tensor(loss, dtype=torch.float64).exp().item()
 
 
 def divergence(reference: Tensor, logits: Tensor) -> Tensor:
@@ -67,6 +61,6 @@ def score(
     count = int(sums[:, 0].sum())
     _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()
     if reference is None:
-        return Score(count, math.exp(loss))
+        return Score(count, perplexity(loss))
     by_position = None if skip else (sums[:, 3] / sums[:, 0]).tolist()
-    return Score(count, math.exp(loss), math.exp(reference_loss), kl, top1, by_position)
+    return Score(count, perplexity(loss), perplexity(reference_loss), kl, top1, by_position)

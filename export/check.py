@@ -1,58 +1,84 @@
-"""The eager check, which a model must pass before it is lowered."""
+"""The eager check: compares a quantized model with the float one, and adds the result to its history."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from eval.answers import check_answers
 from eval.metrics import score
 from eval.tasks import TaskRun
-from export.recipe import Recipe
-from export.work import Work, model_digest
+from export.work import Work, file_digest, input_digest
 from runtime import activations, ranks
-from runtime.checkpoint.load import load_origin
+from runtime.checkpoint.origin import load_origin, load_reference
+from runtime.digests import model_digest
 from runtime.engine import EagerEngine
-from runtime.errors import CheckFailed
 from runtime.layers import place
 from runtime.model import Model, fork
-from runtime.progress import stage
-
-Figures = dict[str, Any]
-
-
-def require(figures: Figures, recipe: Recipe) -> None:
-    scores = {"the check text": figures["text"], "its own answers": figures["chat"] and figures["chat"]["score"]}
-    for where, result in scores.items():
-        if result and not result["kl"] <= recipe.max_kl:
-            wider = f"-qmode {recipe.mode[0].replace('4', '8')}"
-            remedies = f"--effort max, -G 32, --target-kl or {wider}" if recipe.scheme.bits < 8 else "--kv-bits 16"
-            raise CheckFailed(
-                f"KL from the float model is {result['kl']:.3f} on {where}, past --max-kl {recipe.max_kl}, "
-                f"so the model was not lowered. Try {remedies}, or raise --max-kl."
-            )
+from runtime.privacy import last_name
+from runtime.progress import note, stage
+from runtime.records import from_json
+from runtime.scores import Against, Answers, Check, Score, Text
+from runtime.source import Source
 
 
-def float_reference(model: Model) -> tuple[str, Model]:
+@dataclass(frozen=True)
+class Reference:
+    model: Model
+    name: str
+    kind: Against
+
+
+def find_reference(model: Model, given: Source | None) -> Reference:
     """The float model, read afresh so that a faulty transform cannot hide. Failing that, the weights alone."""
-    if (original := load_origin(model)) and not original.history:  # another tool's quantized model counts too
-        place(original.decoder, model.decoder.device)
-        return str(model.origin), original
-    activations.clear(unrounded := fork(model.decoder))
-    return "these weights with float activations (the float model was not found)", replace(model, decoder=unrounded)
+    found = load_reference(model, given) if given else load_origin(model)
+    if found is None:
+        activations.clear(unrounded := fork(model.decoder))
+        return Reference(replace(model, decoder=unrounded), "these weights with float activations", Against.UNROUNDED)
+    place(found.decoder, model.decoder.device)
+    origin = found.history.origin if given else model.history.origin
+    return Reference(found, str(origin), Against.IMPORTED if found.is_quantized else Against.FLOAT)
 
 
-def check(model: Model, windows: list[list[int]], tasks: TaskRun, work: Work) -> Figures:
-    """The manifest's `check`."""
-    engine, tokenizer, figures = EagerEngine(model.decoder), model.tokenizer, {}
+def describe_text(path: Path | None) -> Text:
+    return Text(last_name(path), file_digest(Path(path)).hex()) if path else Text()
+
+
+def stored_check(model: Model, text: Text) -> Check | None:
+    """The latest check of this very model against the float one, on this text or, for the built-in one, on any."""
+    digest, context = model_digest(model), model.decoder.context
+    for check in reversed(model.history.checks):
+        holds = check.against is Against.FLOAT and check.model_digest == digest and context <= (check.context or 0)
+        if holds and text.digest in (None, check.on.digest):
+            return check
+    return None
+
+
+def check(
+    model: Model, reference: Reference, text: Text, windows: list[list[int]], tasks: TaskRun, work: Work
+) -> Check:
+    """Without the float model, the checkpoint's own earlier check stands, if nothing that it covers has changed."""
+    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, text)):
+        note(f"{model.history.origin} was not found, so the check that this checkpoint stores is used.")
+        return stored
+    engine, expected, tokenizer = EagerEngine(model.decoder), EagerEngine(reference.model.decoder), model.tokenizer
     with stage("Eager check"):
-        name, original = float_reference(model)
-        work, reference = work.part("check", model_digest(original), windows), EagerEngine(original.decoder)
-        text = work.keep("text", lambda: asdict(score(engine, windows, reference, len(tokenizer))))
+        work = work.part("check", input_digest(reference.model), windows)
+        scored = work.keep("text", lambda: asdict(score(engine, windows, expected, len(tokenizer))))
     with stage("Chat check"):
-        chat = work.keep("chat", lambda: (answers := check_answers(model, reference)) and asdict(answers))
+        chat = work.keep("chat", lambda: (answers := check_answers(model, expected)) and asdict(answers))
+    figures = {}
     if tasks.names and ranks.rank() == 0:
         with stage("Tasks"):
             from eval.harness import metrics, run_tasks
 
-            for label, scored in {"quantized": engine, "reference": reference}.items():
-                figures[label] = metrics(run_tasks(scored, tokenizer, engine.context, tasks))
-    return {"reference": name, "text": text, "chat": chat, "tasks": figures}
+            for label, each in {"quantized": engine, "reference": expected}.items():
+                figures[label] = metrics(run_tasks(each, tokenizer, engine.context, tasks))
+    return Check(
+        reference=reference.name,
+        text=Score(**scored),
+        chat=from_json(Answers, chat) if chat else None,
+        tasks=figures,
+        against=reference.kind,
+        on=text,
+        model_digest=model_digest(model),
+        context=model.decoder.context,
+    )

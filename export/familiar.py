@@ -11,8 +11,8 @@ from runtime.errors import Refusal
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("flags of ExecuTorch's exporter").add_argument
-    add("--qnn", action="store_true", help="accepted; the scheme picks the backend")
-    add("-X", "--xnnpack", action="store_true", help="makes 8da4w the default scheme")
+    add("--qnn", action="store_true", help="as --backend qnn")
+    add("-X", "--xnnpack", action="store_true", help="as --backend xnnpack")
     for flag in ("--use_sdpa_with_kv_cache", "--xnnpack-extended-ops"):
         add(flag, action="store_true", help="accepted; XNNPACK files always have that")
     add("-kv", "--use_kv_cache", action="store_true", help="accepted; there is always a cache")
@@ -24,8 +24,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def translate(args: argparse.Namespace, given: dict[str, Any]) -> Recipe:
     """`given` holds the recipe's own flags."""
-    if args.xnnpack:
-        given = {"quantization_mode": "8da4w"} | given
+    backends = {"qnn"} if args.qnn else set()
+    backends |= {"xnnpack"} if args.xnnpack else set()
+    if len(backends | {given["backend"]} if "backend" in given else backends) > 1:
+        raise Refusal("--qnn, -X and --backend name different backends. Give one of them.")
+    if backends:
+        given = given | {"backend": backends.pop()}
     if args.embedding_quantize:
         if not (match := re.fullmatch(r"(\d+)(?:,\s*(\d*|none))?", args.embedding_quantize.lower())):
             raise Refusal("Write -E BITS,GROUP, as in -E 8,0 or -E 4,32.")
@@ -38,9 +42,4 @@ def translate(args: argparse.Namespace, given: dict[str, Any]) -> Recipe:
         # A longer chunk would leave no room for the past. Long prompts are read in several calls instead.
         chunked = 1 < chunk <= context // 2 and Recipe(**given).has_prefill_graph
         given = ({"prefill_len": chunk} if chunked else {}) | given | {"max_seq_len": context}
-    recipe = Recipe(**given)
-    if args.qnn and recipe.scheme.backend != "qnn":
-        raise Refusal(f"-qmode {recipe.quantization_mode} does not run on QNN. With --qnn, use 16a4w or 16a8w.")
-    if args.xnnpack and recipe.scheme.backend != "xnnpack":
-        raise Refusal(f"-qmode {recipe.quantization_mode} does not run on XNNPACK. With -X, use 8da4w or 8da8w.")
-    return recipe
+    return Recipe(**given)

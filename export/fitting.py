@@ -20,11 +20,11 @@ from export.recipe import Recipe
 from export.snapshots import CPU, restore, snapshot
 from export.solvers import SOLVERS
 from export.transforms import Transformed
-from export.work import Work, digest
+from export.work import Work
 from runtime import bundle, ranks
 from runtime.decoder import Decoder
+from runtime.digests import digest
 from runtime.engine import EagerEngine
-from runtime.errors import CheckFailed
 from runtime.layers import weighted
 from runtime.model import Model, fork
 from runtime.progress import stage
@@ -37,6 +37,7 @@ class Fitting:
         self.model, self.exact, self.calibration, self.recipe, self.work = model, exact, calibration, recipe, work
         self.effort = EFFORTS[recipe.effort]
         self.gradients: Work | None = None
+        self.missed_target: str | None = None  # the nearest solution is still given, so that the work is not lost
 
     def run(self, plan: Plan, ladder: Ladder) -> Decoder:
         recipe, effort, samples = self.recipe, self.effort, self.calibration.samples
@@ -97,9 +98,14 @@ class Fitting:
     def promote(self, plan: Plan) -> None:
         recipe, source = self.recipe, self.model.decoder
         steps = mixed.promotions(source, plan, self.solution.losses, self.solution.probes, recipe)
-        if not recipe.target_kl:
-            self.solve(mixed.within_size(source, plan, steps, recipe, self.sizer()))
+        if recipe.target_size:
+            size_of = self.sizer()
+            if (smallest := size_of(plan) / 1e6) > recipe.target_size:
+                self.missed_target = f"With nothing promoted, the file takes {smallest:.2f} MB, past --target-size."
+            else:
+                self.solve(mixed.within_size(source, plan, steps, recipe, size_of))
             return
+        assert recipe.target_kl
 
         def attempt(grids: Plan) -> float:
             self.solve(grids)
@@ -107,4 +113,4 @@ class Fitting:
 
         predicted = sum(self.solution.losses.values())
         if (kl := mixed.within_kl(plan, steps, predicted, attempt(plan), recipe.target_kl, attempt)) > recipe.target_kl:
-            raise CheckFailed(f"KL is {kl:.4f} with every layer promoted, so --target-kl is out of reach.")
+            self.missed_target = f"KL is {kl:.4f} with every layer promoted, so --target-kl is out of reach."

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from eval.metrics import divergence
-from export.work import Work, digest
+from export.work import Work
 from runtime.decoder import Decoder
+from runtime.digests import digest
 from runtime.hooks import watching
 from runtime.model import Model
 

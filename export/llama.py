@@ -23,7 +23,7 @@ def argument(option: Field[Any]) -> dict[str, Any]:
     if get_origin(kind) is tuple:
         return settings | {"action": "extend", "nargs": "+", "metavar": "TEXT"}
     names: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
-    return settings | {"type": kind, "metavar": None if "choices" in settings else names.get(kind, "PATH")}
+    return {"type": kind, "metavar": None if "choices" in settings else names.get(kind, "PATH")} | settings
 
 
 def parser() -> cli.Parser:
@@ -35,6 +35,7 @@ def parser() -> cli.Parser:
         flags = [*option.metadata["flags"], f"--{option.name}"]
         section = sections[option.metadata["group"]]
         section.add_argument(*flags, dest=option.name, default=argparse.SUPPRESS, **argument(option))
+    parser.add_argument("--json", action="store_true", help="print the manifest as one line, instead of the table")
     source.add_flags(parser)
     familiar.add_flags(parser)
     return parser
@@ -50,11 +51,9 @@ def command(args: argparse.Namespace) -> None:
     recipe = recipe_from(args)
 
     from export.pipeline import export
-    from export.summary import print_summary
+    from export.summary import print_json, print_summary
 
-    folder, manifest = export(recipe)
-    if "files" in manifest:  # under torchrun, only the first rank has written any
-        print_summary(folder, manifest)
+    export(recipe, announce=print_json if args.json else print_summary)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

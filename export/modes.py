@@ -23,7 +23,8 @@ SCHEMES = {
     "int8": Scheme(8, None),
     "fp8": Scheme(8, None, floating=True),
 }
-SOLVERS = ("hqq", "rtn", "gptq", "autoround")  # the first is the default
+SOLVERS = ("hqq", "rtn", "gptq", "autoround")
+DEFAULT_SOLVER = "hqq"
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,17 @@ EFFORTS = {
 }
 
 
+def scheme_name(backend: str | None, bits: int, floating: bool = False) -> str:
+    """The backend's scheme for such weights: the narrowest that holds them."""
+    own = {name: scheme for name, scheme in SCHEMES.items() if scheme.backend == backend}
+    fitting = [name for name, scheme in own.items() if scheme.bits >= bits]
+    return next((name for name in fitting if own[name].floating == floating), fitting[0])
+
+
 def parse_mode(mode: str) -> tuple[str, str]:
     scheme, _, solver = mode.removeprefix("torchao-").partition("-")
     if scheme not in SCHEMES:
         raise Refusal(f"-qmode {mode}: the scheme must be one of {', '.join(SCHEMES)}, as in 16a4w-hqq.")
     if solver and solver not in SOLVERS:
         raise Refusal(f"-qmode {mode}: the solver must be one of {', '.join(SOLVERS)}, as in {scheme}-hqq.")
-    return scheme, solver or SOLVERS[0]
+    return scheme, solver or DEFAULT_SOLVER

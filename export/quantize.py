@@ -14,13 +14,15 @@ from export.calibration import Calibration, gather
 from export.fitting import Fitting
 from export.ladder import Ladder
 from export.modes import EFFORTS
+from export.options import in_effect
 from export.plan import base_plan, fitted_samples
 from export.recipe import Recipe
 from export.solvers import SOLVERS
 from export.userdata import Document
 from export.work import Work
-from runtime.checkpoint import record
+from runtime.checkpoint.record import Rounding
 from runtime.decoder import Norm
+from runtime.history import CalibrationUse, History
 from runtime.layers import frozen, grids_of
 from runtime.model import Model
 from runtime.progress import stage
@@ -48,8 +50,10 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
             )
     exact = transforms.Transformed(source, choices)
 
+    missed_target = None
     if count:
-        decoder = Fitting(model, exact, calibration, recipe, work).run(plan, ladder)
+        fitting = Fitting(model, exact, calibration, recipe, work)
+        decoder, missed_target = fitting.run(plan, ladder), fitting.missed_target
     else:
         with stage("Weights"):
             decoder = solve_alone(exact, plan, solver, work)
@@ -63,15 +67,20 @@ def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: lis
         with stage("Activation ranges"):
             calibrate(quantized, lambda: calibration, recipe, work)
             ladder.add("dynamic activations" if target.dynamic else "static activations and cache", decoder)
-    history = {
-        "recipe": asdict(recipe),
-        "mode": "-".join(recipe.mode),
-        "transforms": exact.steps,
-        "calibration": {"source": calibration.source, "tokens": calibration.samples.numel()},
-        "stages": ladder.rungs,
-        "error_by_layer": ladder.by_layer(decoder, exact.rotated),
-        "grids": Counter(map(str, grids_of(decoder.layers).values())),
-    }
+    history = History(
+        origin=model.history.origin,
+        scheme=recipe.mode[0],
+        checks=model.history.checks,
+        mode="-".join(recipe.mode),
+        recipe=in_effect(recipe),
+        transforms=(*model.history.transforms, *exact.steps),
+        skipped_transforms=tuple(exact.skipped),
+        calibration=CalibrationUse(calibration.source, calibration.samples.numel()),
+        stages=ladder.rungs,
+        error_by_layer=tuple(ladder.by_layer(decoder, exact.rotated)),
+        grids=dict(Counter(map(str, grids_of(decoder.layers).values()))),
+        missed_target=missed_target,
+    )
     return replace(quantized, history=history)
 
 
@@ -80,6 +89,6 @@ def calibrate(model: Model, calibration: Callable[[], Calibration | None], recip
 
     def measure() -> dict[str, Any]:
         quantize_activations(model, calibration(), recipe)
-        return record.activations(model.decoder)
+        return asdict(Rounding.of(model.decoder))
 
-    record.restore_ranges(work.keep("activations", measure), model.decoder, len(model.tokenizer))
+    Rounding(**work.keep("activations", measure)).apply(model.decoder, len(model.tokenizer))

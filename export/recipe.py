@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from backends.qnn.socs import Soc, find_soc
-from export.modes import EFFORTS, SCHEMES, Scheme, parse_mode
+from export.modes import EFFORTS, SCHEMES, Scheme, parse_mode, scheme_name
 from runtime import defaults
 from runtime.errors import Refusal
 from runtime.source import Source
@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # the backends import torch, which --help must not wait for
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
+BACKENDS = ("qnn", "xnnpack")
 CACHES = ("concat", "inplace")
 PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
 
@@ -28,10 +29,14 @@ def option(default: Any, group: str, text: str, *flags: str, least: float | None
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: Source = option(defaults.MODEL, MODEL, "a hub id, or a float or quantized checkpoint folder")
+    reference: Source | None = option(
+        None, MODEL, "where the float model is now, for a quantized --model", metavar="SOURCE"
+    )
     output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
     output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
     device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
+    backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=BACKENDS)
     soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
     max_seq_len: int | None = option(
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
@@ -42,7 +47,9 @@ class Recipe:
     )
     shards: int | None = option(None, MODEL, "HTP contexts (default: the fewest that hold the model)", least=1)
 
-    quantization_mode: str | None = option(None, WEIGHTS, "SCHEME-SOLVER (default: 16a4w-hqq)", "-qmode")
+    quantization_mode: str | None = option(
+        None, WEIGHTS, "SCHEME-SOLVER (default: a quantized model's own, else 16a4w-hqq)", "-qmode"
+    )
     effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
     group_size: int | None = option(
         None, WEIGHTS, "a scale for every N inputs; 0 is per-channel (default: 32 in 8da4w, else 0)", "-G", least=0
@@ -84,7 +91,7 @@ class Recipe:
         True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'"
     )
 
-    text: Path | None = option(None, CHECKS, "UTF-8 text for the eager check (default: a built-in one)")
+    text: Path | None = option(None, CHECKS, "a file of text or chats for the eager check (default: a built-in one)")
     limit: int | None = option(None, CHECKS, "check only the first N windows, or N documents of each task", least=1)
     tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
     num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
@@ -115,7 +122,12 @@ class Recipe:
         if self.asymmetric and self.scheme.backend:
             raise Refusal("The phone's kernels take no zero points on weights. Drop --asymmetric, or use -qmode int4.")
         find_soc(self.soc_model)
-        if self.scheme.backend == "xnnpack" and (self.kv_bits or self.shards or self.kv_cache == "concat"):
+        if self.backend and self.backend != self.scheme.backend:
+            schemes = " or ".join(name for name, scheme in SCHEMES.items() if scheme.backend == self.backend)
+            raise Refusal(
+                f"-qmode {self.quantization_mode} does not run on {self.backend.upper()}. For that, use {schemes}."
+            )
+        if self.scheme.backend != "qnn" and (self.kv_bits or self.shards or self.kv_cache == "concat"):
             raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
         if self.scheme.backend == "qnn" and self.embedding_group:
             raise Refusal("The HTP looks up embedding rows with one scale each. Drop the group, as in -E 8,0.")
@@ -126,7 +138,8 @@ class Recipe:
 
     @property
     def mode(self) -> tuple[str, str]:
-        return parse_mode(self.quantization_mode or next(iter(SCHEMES)))
+        """The scheme's name and the solver's."""
+        return parse_mode(self.quantization_mode or scheme_name(self.backend or BACKENDS[0], 4))
 
     @property
     def scheme(self) -> Scheme:
@@ -137,17 +150,21 @@ class Recipe:
         return self.mode[1]
 
     @property
+    def names_solver(self) -> bool:
+        return (self.quantization_mode or "").endswith(f"-{self.solver}")
+
+    @property
     def soc(self) -> Soc:
         return find_soc(self.soc_model)
 
     @property
     def has_prefill_graph(self) -> bool:
-        return self.scheme.backend != "xnnpack" and self.kv_cache != "inplace"
+        return self.scheme.backend == "qnn" and self.kv_cache != "inplace"
 
     @property
     def solving(self) -> dict[str, Any]:
         """The options that can change the quantized model."""
-        unrelated = ["model", "output_dir", "output_name", "save_format", "device"]
+        unrelated = ["model", "reference", "output_dir", "output_name", "save_format", "device"]
         unrelated += [] if self.target_size else ["prefill_len", "kv_cache", "shards"]
         names = [f.name for f in fields(self) if f.metadata["group"] != CHECKS and f.name not in unrelated]
         return {name: getattr(self, name) for name in names}
@@ -164,16 +181,3 @@ class Recipe:
         qnn = QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
         targets: dict[str | None, Target] = {"qnn": qnn, "xnnpack": XnnpackTarget()}
         return targets.get(self.scheme.backend)
-
-
-WEIGHT_OPTIONS = (
-    "effort",
-    "group_size",
-    "asymmetric",
-    "head_bits",
-    "embedding_bits",
-    "embedding_group",
-    "target_kl",
-    "target_size",
-    "pin",
-)

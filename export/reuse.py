@@ -1,15 +1,16 @@
 """Decides what of an already quantized model can be kept for this target."""
 
-import json
 from dataclasses import replace
 
+from export import options
 from export.activations import cache_bits, quantize_activations
 from export.alone import solve_tall
 from export.calibration import gather
 from export.mixed import spare_bytes
-from export.plan import EMBEDDING, Plan, base_plan, weight_bytes
+from export.modes import DEFAULT_SOLVER, SCHEMES, parse_mode, scheme_name
+from export.plan import EMBEDDING, Plan, base_plan, fitted_samples, weight_bytes
 from export.quantize import calibrate, quantize
-from export.recipe import WEIGHT_OPTIONS, Recipe
+from export.recipe import Recipe
 from export.solvers import SOLVERS
 from export.userdata import Document
 from export.work import Work
@@ -50,19 +51,50 @@ def planned_grids(model: Model, recipe: Recipe) -> Plan:
     return {name: Grid(8) if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
 
 
-def check_nothing_is_ignored(model: Model, recipe: Recipe) -> None:
-    """Options that shape the weights mean nothing when the weights are kept, unless they say what is so already."""
-    made = model.history.get("recipe", {})
-    asked = [name for name in WEIGHT_OPTIONS if getattr(recipe, name) != getattr(Recipe, name)]
-    differing = [name for name in asked if json.dumps(getattr(recipe, name)) != json.dumps(made.get(name))]
-    kinds = [(w.grid.bits, w.grid.floating) for w in quantized_weights(model.decoder.layers).values()]
-    wanted = recipe.scheme.bits, recipe.scheme.floating
-    if recipe.quantization_mode and wanted != min(kinds, default=wanted):
-        differing.append("quantization_mode")
-    if differing:
+def own_scheme(model: Model, backend: str | None) -> str:
+    """A quantized model's scheme, or its like for the backend that was asked for."""
+    history, decoder = model.history, model.decoder
+    if history.scheme and backend in (None, SCHEMES[history.scheme].backend):
+        return history.scheme
+    if backend is None:
+        # Format 1 does not store the scheme, but its activations show the backend. Another tool's weights go to QNN.
+        weights_only = history.recipe and not activations.are_rounded(decoder)
+        backend = None if weights_only else "xnnpack" if decoder.lm_head.dynamic else "qnn"
+    return scheme_name(backend, *weight_kind(model))
+
+
+def weight_kind(model: Model) -> tuple[int, bool]:
+    """The bits that the model was solved for, and whether its codes are floats."""
+    if model.history.mode:
+        scheme = SCHEMES[parse_mode(model.history.mode)[0]]
+        return scheme.bits, scheme.floating
+    grids = [weight.grid for weight in quantized_weights(model.decoder.layers).values()]
+    return min(((max(grid.bits, 4), grid.floating) for grid in grids), default=(8, False))
+
+
+def resolve(recipe: Recipe, model: Model) -> Recipe:
+    """The recipe, with what it leaves open taken from the model: its context and, if it is quantized, its scheme."""
+    mode = recipe.quantization_mode
+    if mode is None:
+        mode = own_scheme(model, recipe.backend) if model.is_quantized else recipe.mode[0]
+    return replace(recipe, quantization_mode=mode, max_seq_len=recipe.max_seq_len or model.decoder.context)
+
+
+def check_nothing_is_ignored(model: Model, recipe: Recipe, grids: Plan) -> None:
+    """Refuse an option that would do nothing, unless it says what is so already."""
+    if recipe.reference and not model.is_quantized:
+        raise Refusal("--model is the float model, so it is its own reference. Drop --reference.")
+    if needs_solving(model, recipe):
+        options.refuse_idle(recipe, options.idle_in_solving(recipe, fitted=fitted_samples(grids, recipe) > 0))
+        return
+    solver = parse_mode(model.history.mode)[1] if model.history.mode else DEFAULT_SOLVER
+    other_solver = recipe.names_solver and recipe.solver != solver
+    if other_solver or (recipe.scheme.bits, recipe.scheme.floating) != weight_kind(model):
         raise Refusal(
-            f"These weights are already solved, so --{differing[0]} would do nothing. Start from the float model."
+            f"These weights are already solved, so -qmode {recipe.quantization_mode} would do nothing. "
+            f"Write -qmode {own_scheme(model, recipe.scheme.backend)}, or start from the float model."
         )
+    options.refuse_idle(recipe, options.idle_in_reuse(recipe), model.history.recipe)
 
 
 def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list[int], work: Work) -> Model:
@@ -73,8 +105,8 @@ def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list
         note(f"{reason}, so the weights must be solved again. The check's KL is what that costs.")
         activations.clear(model.decoder)
         solved = quantize(model, recipe, documents, probe, work)
-        return replace(solved, history=solved.history | {"solved_again": reason})
-    check_nothing_is_ignored(model, recipe)
+        return replace(solved, history=replace(solved.history, solved_again=reason))
+    model = replace(model, history=replace(model.history, scheme=recipe.mode[0], missed_target=None))
     if not (target := recipe.target):
         activations.clear(model.decoder)
         return model

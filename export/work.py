@@ -1,6 +1,6 @@
 """Keeps each finished step on disk, so that it takes no memory, and so that a stopped export can go on."""
 
-import json
+import hashlib
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,14 +13,14 @@ import xxhash
 from filelock import FileLock, Timeout
 from torch.utils.serialization import config
 
+from export import destination
 from runtime import ranks
-from runtime.activations import spikes
+from runtime.digests import digest, model_digest
 from runtime.errors import CheckFailed, Refusal
-from runtime.layers import quantized_weights
 from runtime.model import Model
-from runtime.taps import encodings
 
 T = TypeVar("T")
+CHECKSUM = ".xxh3"
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Work:
                 torch.save(value, file)
             except RuntimeError as error:  # PyTorch hides a failed write behind its own failure to close
                 raise error.__context__ or error from None
+        self.path(name).with_suffix(CHECKSUM).write_bytes(file_digest(partial))
         partial.replace(self.path(name))
 
     def load(self, name: str) -> Any:
@@ -59,6 +60,25 @@ class Work:
             self.save(name, compute())
         return self.load(name)
 
+    def keep_files(self, name: str, write: Callable[[Path], T], folder: Path) -> T:
+        """A step that also writes files, into the folder that it is given. They then appear in `folder` too."""
+        own = self.folder / name
+
+        def checksums() -> dict[str, str]:
+            return {path.name: file_digest(path).hex() for path in own.glob("*") if path.is_file()}
+
+        if not self.has(name) or self.load(name)[1] != checksums():
+            shutil.rmtree(own, ignore_errors=True)
+            own.mkdir(parents=True)
+            self.save(name, (write(own), checksums()))
+        value, files = self.load(name)
+        for file in files:
+            try:
+                (folder / file).hardlink_to(own / file)
+            except OSError:  # FAT and some network disks have no links
+                shutil.copyfile(own / file, folder / file)
+        return value
+
     def part(self, name: str, *inputs: object, shared: bool = True) -> "Work":
         """Steps that depend on `inputs`. Those that were taken under this name for other inputs are removed."""
         folder = self.folder / f"{name}-{digest(*inputs)}"
@@ -67,25 +87,35 @@ class Work:
         return Work(folder, self.shared and shared)
 
 
-def digest(*items: object) -> str:
-    total = xxhash.xxh3_128()
-    for item in items:
-        if isinstance(item, torch.Tensor):
-            total.update(f"{item.dtype}{item.shape}".encode())
-            total.update(item.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            total.update(json.dumps(item, default=repr).encode())
-    return total.hexdigest()
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
 
 
-def model_digest(model: Model) -> str:
-    """Of all that the model computes with. A file's name or date would miss a change."""
-    decoder, tokenizer = model.decoder, model.tokenizer
-    quantized = (part for weight in quantized_weights(decoder).values() for part in vars(weight).values())
+def drop_damaged_steps(folder: Path) -> None:
+    """After a power cut, the last files written may be empty or full of holes. Go back to before the first of them.
+
+    Later steps go too, since each may count on those before it.
+    """
+    written = {}
+    for step in folder.rglob("*.pt"):
+        checksum = step.with_suffix(CHECKSUM)
+        written[step] = checksum.stat().st_mtime_ns if checksum.exists() else 0
+    damaged = [
+        when
+        for step, when in written.items()
+        if not when or step.with_suffix(CHECKSUM).read_bytes() != file_digest(step)
+    ]
+    for step, when in written.items():
+        if damaged and when >= min(damaged):
+            step.unlink()
+
+
+def input_digest(model: Model) -> str:
+    """Of all that an export takes from a model. A file's name or date would miss a change."""
+    tokenizer = model.tokenizer
     words = tokenizer.backend.backend_tokenizer.to_str(), tokenizer.backend.chat_template, tokenizer.stop_ids
-    activations = encodings(decoder), spikes(decoder), decoder.lm_head.dynamic
-    shape = decoder.config, decoder.context, tokenizer.prefix
-    return digest(shape, words, activations, *decoder.state_dict().values(), *quantized)
+    return digest(model_digest(model), model.decoder.config, model.decoder.context, words, tokenizer.prefix)
 
 
 def code_digest() -> str:
@@ -96,25 +126,28 @@ def code_digest() -> str:
 
 
 @contextmanager
-def workshop(destination: Path) -> Iterator[Work]:
-    """This rank's work for one output folder, beside it and locked. It stays only if the run stops with steps done."""
-    shop = destination.with_name(f".{destination.name}.halfbyte")
+def workshop(output: Path) -> Iterator[Work]:
+    """This rank's work for one output folder, locked. It stays only if the run stops with steps done."""
+    shop = destination.workshop_path(output)
     work = Work(shop / str(ranks.rank()))
     work.folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(work.folder / "lock").acquire(blocking=False)
     except Timeout:
-        raise Refusal(f"Another export is writing {destination}. Wait for it, or give -o another folder.") from None
+        raise Refusal(f"Another export is writing {output}. Wait for it, or give -o another folder.") from None
     with lock:
         finished = False
         try:
+            if destination.was_publishing(work.folder):
+                destination.finish_publishing(output, work.folder)
+            drop_damaged_steps(work.folder)
             yield work
             finished = True
         except CheckFailed:  # the same command would only end the same way
             finished = True
             raise
         finally:
-            if finished or not any(work.folder.rglob("*.pt")):
+            if finished or not (any(work.folder.rglob("*.pt")) or destination.was_publishing(work.folder)):
                 shutil.rmtree(work.folder)
                 with suppress(OSError):  # another rank may still have its part
                     shop.rmdir()

@@ -1,6 +1,7 @@
 """What all commands share: flag spelling, a quiet terminal, and errors without tracebacks."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 from runtime.errors import HalfbyteError, Refusal
 from runtime.heap import tune_allocators
+from runtime.privacy import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -47,6 +49,8 @@ def quiet() -> None:
 def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequence[str] | None) -> int:
     """Parse, run, and return the exit status."""
     verbose = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows, for one, lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args = parser.parse(argv)
         verbose = args.verbose
@@ -64,7 +68,7 @@ def run(parser: Parser, command: Callable[[argparse.Namespace], Any], argv: Sequ
     except (HalfbyteError, OSError) as error:
         if verbose:
             logging.exception("The command failed.")
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        print(printable("\n".join([f"error: {error}", *getattr(error, "__notes__", ())])), file=sys.stderr)
         return error.status if isinstance(error, HalfbyteError) else Refusal.status
     except KeyboardInterrupt as interrupt:
         print("Interrupted.", *getattr(interrupt, "__notes__", ()), sep="\n", file=sys.stderr)

@@ -41,7 +41,7 @@ def command(args: argparse.Namespace) -> None:
     from runtime.phone.agreement import compare
     from runtime.session import Runnable
 
-    model = Runnable(str(args.bundle / bundle.QUANTIZED), plan.manifest["context"])
+    model = Runnable(str(args.bundle / bundle.QUANTIZED), plan.manifest.context)
     prompt = Conversation(model.tokenizer, model.context, args.chat).prompt(args.prompt)
     if args.dry_run:
         print(*script(plan, prompt, args.max_new_tokens), sep="\n")

@@ -1,18 +1,22 @@
-"""Say what a bundle holds and what a phone needs to run it, and check every file's hash."""
+"""Say what a bundle holds and what a phone needs to run it, check every file's hash, and give the verdict."""
 
 import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from runtime import bundle, cli
-from runtime.contents import methods
+from runtime.contents import Method, methods
 from runtime.errors import CheckFailed, Refusal
-from runtime.tables import Rows, phone, print_rows
+from runtime.files import read_json
+from runtime.manifest import Manifest, Rows
+from runtime.records import to_json
+from runtime.tables import print_rows
+from runtime.verdict import Status, Verdict, judge
 
 
 def parser() -> cli.Parser:
@@ -22,17 +26,24 @@ def parser() -> cli.Parser:
     return parser
 
 
-def inspect(folder: Path) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Inspection:
+    manifest: Manifest
+    damaged: list[str]  # the files that are missing or changed
+    methods: list[Method]
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge(self.manifest, self.damaged)
+
+
+def inspect(folder: Path) -> Inspection:
     if not bundle.is_bundle(folder):
         raise Refusal(f"{folder} is not a bundle. Give the folder that holds {bundle.MANIFEST}.")
     manifest = bundle.read_manifest(folder)
-    files = {
-        name: {"bytes": entry["bytes"], "intact": bundle.is_intact(folder, manifest, name)}
-        for name, entry in manifest["files"].items()
-    }
-    readable = files.get(bundle.PHONE_PTE, {}).get("intact")
-    facts = {key: manifest.get(key) for key in ("format_version", "source", "context", "target", "verification")}
-    return facts | {"files": files, "methods": [*map(asdict, methods(folder / bundle.PHONE_PTE))] if readable else []}
+    damaged = [name for name in manifest.files if not bundle.is_intact(folder, manifest, name)]
+    readable = bundle.PHONE_PTE in manifest.files and bundle.PHONE_PTE not in damaged
+    return Inspection(manifest, damaged, methods(folder / bundle.PHONE_PTE) if readable else [])
 
 
 def runs(ports: list[str]) -> str:
@@ -40,28 +51,47 @@ def runs(ports: list[str]) -> str:
     return ", ".join(port if count == 1 else f"{count} x {port}" for port, count in counted)
 
 
-def rows(facts: dict[str, Any]) -> Rows:
-    yield "Source", str(facts["source"])
-    yield "Context", f"{facts['context']} tokens"
-    for method in facts["methods"]:
-        calls = ", ".join(f"{count} x {backend}" for backend, count in method["partitions"].items())
-        yield method["name"], f"partitions: {calls}; {method['partition_bytes'] / 1e6:.1f} MB"
-        yield "  other operators", ", ".join(method["operators"]) or "none"
-        yield "  inputs", runs(method["inputs"])
-        yield "  outputs", runs(method["outputs"])
-    if facts["methods"]:
-        yield from phone(facts["target"])
-    checked = facts["verification"]
-    yield "Verified", f"{checked['ran']}: KL {max(checked['kl'].values()):.5f} from eager" if checked else "no"
-    for name, file in facts["files"].items():
-        yield name, f"{file['bytes']:,} bytes, {'SHA-256 matches' if file['intact'] else 'MISSING OR CHANGED'}"
+def rows(found: Inspection) -> Rows:
+    manifest, origin = found.manifest, found.manifest.solved.origin
+    yield "Source", manifest.source
+    yield "Made from", f"{origin}, whose weights' hash is {origin.weights_digest or 'unknown'}"
+    yield "Context", f"{manifest.context} tokens"
+    for method in found.methods:
+        calls = ", ".join(f"{count} x {backend}" for backend, count in method.partitions.items())
+        yield method.name, f"partitions: {calls}; {method.partition_bytes / 1e6:.1f} MB"
+        yield "  other operators", ", ".join(method.operators) or "none"
+        yield "  inputs", runs(method.inputs)
+        yield "  outputs", runs(method.outputs)
+    if manifest.target and found.methods:
+        yield from manifest.target.phone_rows()
+    if manifest.verification:
+        yield from manifest.verification.rows()
+    for name, file in manifest.files.items():
+        yield name, f"{file.bytes:,} bytes, {'MISSING OR CHANGED' if name in found.damaged else 'SHA-256 matches'}"
+    yield from found.verdict.rows()
+
+
+def as_json(found: Inspection, folder: Path) -> dict[str, Any]:
+    stored = to_json(found.manifest)
+    files = found.manifest.files.items()
+    return {
+        "format_version": read_json(folder / bundle.MANIFEST)["format_version"],
+        "verdict": to_json(found.verdict),
+        **{key: stored[key] for key in ("source", "context", "target", "verification")},
+        "origin": stored["solved"]["origin"],
+        "files": {name: {"bytes": file.bytes, "intact": name not in found.damaged} for name, file in files},
+        "methods": [to_json(method) for method in found.methods],
+    }
 
 
 def command(args: argparse.Namespace) -> None:
-    facts = inspect(args.bundle)
-    print(json.dumps(facts)) if args.json else print_rows(rows(facts))
-    if damaged := [name for name, file in facts["files"].items() if not file["intact"]]:
-        raise CheckFailed(f"{', '.join(damaged)}: not as exported. Copy the bundle again.")
+    found = inspect(args.bundle)
+    if args.json:
+        print(json.dumps(as_json(found, args.bundle)))
+    else:
+        print_rows(rows(found))
+    if found.verdict.status is Status.FAILED:
+        raise CheckFailed("\n".join(found.verdict.reasons))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

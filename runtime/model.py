@@ -1,14 +1,20 @@
 """A model as it is held in memory."""
 
 import copy
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+import torch
 from torch import nn
 
+from runtime import activations
+from runtime.config import ModelConfig
 from runtime.decoder import Decoder
-from runtime.layers import quantized_weights
+from runtime.errors import Refusal
+from runtime.history import History
+from runtime.layers import place, quantized_weights
 from runtime.source import Source
+from runtime.taps import encodings
 from runtime.tokenizer import Tokenizer
 
 M = TypeVar("M", bound=nn.Module)
@@ -18,8 +24,10 @@ M = TypeVar("M", bound=nn.Module)
 class Model:
     decoder: Decoder
     tokenizer: Tokenizer
-    origin: Source | None  # the checkpoint that this is, or was made from, if known
-    history: dict[str, Any] = field(default_factory=dict)  # how its weights were solved, for the record
+    history: History = History()
+    # These two are places on this machine, and are never saved.
+    source: Source | None = None  # what it was loaded from
+    origin_places: tuple[Source, ...] = ()  # where `history.origin` may be
 
     @property
     def is_quantized(self) -> bool:
@@ -30,3 +38,26 @@ def fork(module: M) -> M:
     """A copy with its own modules and the same tensors. Change it by replacing tensors, not writing to them."""
     shared = [*module.parameters(), *module.buffers(), *quantized_weights(module).values()]
     return copy.deepcopy(module, {id(item): item for item in shared})
+
+
+def check_context(config: ModelConfig, context: int) -> None:
+    if context > config.max_positions:
+        raise Refusal(f"This model takes at most {config.max_positions} positions. Lower --max_seq_len to that.")
+
+
+def for_export(model: Model, context: int) -> Model:
+    """A copy for sequences of up to `context` tokens. Static ranges that do not hold for those are dropped."""
+    old, decoder = model.decoder, fork(model.decoder)
+    if context == old.context:
+        return replace(model, decoder=decoder)
+    check_context(old.config, context)
+    with torch.device("meta"):
+        resized = Decoder(old.config, context)
+    decoder.context, decoder.positions, decoder.local_positions = context, resized.positions, resized.local_positions
+    place(decoder, old.device)
+    same_angles = torch.equal(*(old.config.rope.frequencies(length) for length in (context, old.context)))
+    if context < old.context and same_angles:
+        activations.set_encodings(decoder, encodings(old))
+    elif encodings(old):
+        activations.clear(decoder)
+    return replace(model, decoder=decoder)

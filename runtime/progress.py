@@ -10,6 +10,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from runtime.privacy import printable
+
 T = TypeVar("T")
 
 
@@ -66,7 +68,7 @@ def stage(name: str) -> Iterator[None]:
 def note(text: str) -> None:
     """Tell the user now, between stages."""
     if (current := _journal.get()) and current.console:
-        current.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        current.console.print(printable(text), markup=False, highlight=False, soft_wrap=True)
 
 
 def track(items: Iterable[T]) -> Iterator[T]:

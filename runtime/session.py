@@ -6,8 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from runtime import bundle, ranks
-from runtime.checkpoint import record
-from runtime.checkpoint.load import choose_context, load_model, open_checkpoint
+from runtime.checkpoint.load import bundle_folder, check_within, open_checkpoint
 from runtime.engine import Engine
 from runtime.errors import Refusal
 from runtime.execution import EXACT, Execution
@@ -21,17 +20,16 @@ class Runnable:
     """A SOURCE whose tokenizer and context length are known, and whose weights are not yet loaded."""
 
     def __init__(self, source: Source, context: int | None = None, execution: Execution = EXACT) -> None:
-        self.source, self.checkpoint, self.execution = source, open_checkpoint(source), execution
-        folder = self.checkpoint.folder
-        self.bundle = folder if folder and bundle.is_bundle(folder) else None
-        fixed = bundle.read_manifest(self.bundle)["context"] if self.bundle else record.calibrated_context(folder)
-        if fixed and context and context > fixed:  # static ranges hold no further
-            raise Refusal(f"{source} was made for a context of {fixed}. Lower --max_seq_len, or export it again.")
-        self.context: int = (context or fixed) if fixed else choose_context(self.checkpoint, context)
-        self.tokenizer = self.checkpoint.tokenizer
-        if self.bundle and (execution.approximates or execution.device not in (None, "cpu")):
-            raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
-        if execution.approximates and (fixed or record.read(folder).get("dynamic")):
+        self.execution, self.bundle = execution, bundle_folder(source)
+        self.manifest = bundle.read_manifest(self.bundle) if self.bundle else None
+        if self.manifest:
+            context = context or self.manifest.context
+            check_within(source, self.manifest.context, context)
+            if execution.approximates or execution.device not in (None, "cpu"):
+                raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
+        self.opened = open_checkpoint(source, context)
+        self.tokenizer, self.context = self.opened.tokenizer, self.opened.context
+        if execution.approximates and self.opened.record and self.opened.record.rounds:
             raise Refusal(
                 f"{source} rounds its activations as the phone does, which takes eager float32.\n"
                 "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."
@@ -40,12 +38,9 @@ class Runnable:
     def start(self) -> Engine:
         """A bundle runs its `.pte`; anything else runs in PyTorch."""
         with stage("Loading"):
-            if self.bundle:
-                return open_program(
-                    bundle.host_program(self.bundle), bundle.read_manifest(self.bundle)["target"]["backend"]
-                )
-            decoder = load_model(self.source, self.context, self.checkpoint).decoder
-            return host_engine(decoder, self.execution)
+            if self.bundle and self.manifest:
+                return open_program(*bundle.host_program(self.bundle, self.manifest))
+            return host_engine(self.opened.load().decoder, self.execution)
 
 
 @contextmanager

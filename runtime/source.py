@@ -1,11 +1,13 @@
 """What a user's SOURCE is: a hub id, a folder, or the three files of Meta's format."""
 
 import argparse
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runtime.errors import Refusal
+from runtime.privacy import last_name, printable
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,19 @@ def canonical(source: Source) -> Source:
     if isinstance(source, str):
         return absolute(source)
     return MetaFiles(absolute(source.checkpoint), absolute(source.tokenizer), source.params and absolute(source.params))
+
+
+def paths(source: Source) -> list[Path]:
+    """Those of its files and folders that are on this machine."""
+    names = [source] if isinstance(source, str) else [source.checkpoint, source.tokenizer, source.params]
+    return [path for name in names if name and (path := Path(name).expanduser()).exists()]
+
+
+def public_name(source: Source) -> str:
+    """A hub id, or the last name of a path, since the folders above it are nobody else's business."""
+    if not (found := paths(source)):
+        return printable(str(source).partition("@")[0])
+    return last_name(os.path.abspath(found[0]))
 
 
 def to_json(source: Source | None) -> Any:

@@ -32,7 +32,7 @@ def run(source, args, device):
             exact = api.load(source)
         model = api.quantize(exact, api.Recipe(**options, device=device))
     seconds = time.perf_counter() - began
-    print(f"{args.shape}, {args.mode}, {args.effort}, on {device}: {seconds:.0f} s; KL {model.history['stages']}")
+    print(f"{args.shape}, {args.mode}, {args.effort}, on {device}: {seconds:.0f} s; KL {model.history.stages}")
     return exact, model, seconds
 
 

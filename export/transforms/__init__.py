@@ -38,10 +38,15 @@ class Transformed:
     def steps(self) -> list[str]:
         if not self.choices:
             return []
-        skipped = "skipped the stream's rotation, which cannot pass the gains of the output norms"
-        stream = skipped if self.rotation is None else "rotated the residual stream"
         untied = ["untied the head"] if self.source.config.tied else []
-        return [*untied, "folded the norms", stream, "rotated the values", "balanced the columns"]
+        stream = [] if self.rotation is None else ["rotated the residual stream"]
+        return [*untied, "folded the norms", *stream, "rotated the values", "balanced the columns"]
+
+    @property
+    def skipped(self) -> list[str]:
+        if self.choices and self.rotation is None:
+            return ["skipped the stream's rotation, which cannot pass the gains of the output norms"]
+        return []
 
     @cached_property
     def rotation(self) -> Tensor | None:

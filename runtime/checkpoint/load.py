@@ -1,67 +1,100 @@
-"""Builds a decoder from a float or quantized checkpoint."""
+"""Opens any SOURCE, for the commands and the API alike, and builds its decoder."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime import defaults
-from runtime.checkpoint import gptq, layout, record
+from runtime import bundle, defaults
+from runtime.checkpoint import gptq, layout, record, whereabouts
 from runtime.checkpoint.hub import HubCheckpoint
 from runtime.checkpoint.meta import MetaCheckpoint
+from runtime.checkpoint.record import Record
 from runtime.config import ModelConfig, parse_config
 from runtime.decoder import Decoder
+from runtime.digests import weights_digest
 from runtime.errors import Refusal
+from runtime.history import History, Origin
 from runtime.layers import weighted
-from runtime.model import Model
-from runtime.source import MetaFiles, Source, canonical, from_json
+from runtime.model import Model, check_context
+from runtime.source import MetaFiles, Source, canonical, paths, public_name
+from runtime.tokenizer import Tokenizer
 from runtime.weights import QuantizedWeight
 
-Checkpoint = HubCheckpoint | MetaCheckpoint
 FLOAT_COPY = "float"  # the folder in which a `fake` checkpoint keeps its float model
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
-    return MetaCheckpoint(source) if isinstance(source, MetaFiles) else HubCheckpoint(source)
+@dataclass(frozen=True)
+class Opened:
+    """A checkpoint whose small files have been read and checked. Its weights have not, nor been downloaded."""
+
+    source: Source
+    files: HubCheckpoint | MetaCheckpoint
+    config: ModelConfig
+    tokenizer: Tokenizer
+    context: int
+    record: Record | None  # of a checkpoint that we quantized
+
+    def load(self) -> Model:
+        """A model that computes in float32 on the CPU, and rounds its activations as it was checked to."""
+        tensors = self.files.tensors()
+        weights = take_weights(self.files.settings.get("quantization_config"), tensors)
+        decoder = assemble(self.config, self.context, layout.from_stored(self.config, {**tensors, **weights}))
+        source = canonical(self.source)
+        if self.record:
+            self.record.apply(decoder, len(self.tokenizer))
+            return Model(decoder, self.tokenizer, self.record.history, source, self.origin_places(self.record))
+        commit = self.files.commit if isinstance(self.files, HubCheckpoint) else None
+        origin = Origin(public_name(source), commit, weights_digest(decoder), is_float=not weights)
+        place = f"{origin.name}@{commit}" if commit else source
+        return Model(decoder, self.tokenizer, History(origin), source, (place,))
+
+    def origin_places(self, stored: Record) -> tuple[Source, ...]:
+        """Where the float model may be, nearest first."""
+        origin = stored.history.origin
+        copy = canonical(str(self.files.folder / FLOAT_COPY)) if self.files.folder else None
+        local = [place for place in (copy, whereabouts.recall(origin)) if place and paths(place)]
+        elsewhere = f"{origin.name}@{origin.commit}" if origin.commit else stored.old_location
+        return (*local, elsewhere) if elsewhere else tuple(local)
 
 
-def choose_context(checkpoint: Checkpoint, wanted: int | None) -> int:
-    """The length asked for; else that which stored ranges hold for; else the default."""
-    longest = parse_config(checkpoint.settings).max_positions
-    if wanted and wanted > longest:
-        raise Refusal(f"This model takes at most {longest} positions. Lower --max_seq_len to that.")
-    return wanted or record.calibrated_context(checkpoint.folder) or min(defaults.CONTEXT, longest)
+def bundle_folder(source: Source) -> Path | None:
+    found = paths(source)
+    return found[0] if isinstance(source, str) and found and bundle.is_bundle(found[0]) else None
 
 
-def load_model(source: Source, context: int | None = None, opened: Checkpoint | None = None) -> Model:
-    """Open a model that computes in float32 on the CPU, for sequences of up to `context` tokens."""
-    checkpoint = opened or open_checkpoint(source)
-    config, context = parse_config(checkpoint.settings), choose_context(checkpoint, context)
-    tokenizer = replace(checkpoint.tokenizer, rows=config.vocab_size)
+def open_checkpoint(source: Source, context: int | None = None) -> Opened:
+    """For sequences of up to `context` tokens. A bundle stands for its quantized checkpoint."""
+    if folder := bundle_folder(source):
+        if not (folder / bundle.QUANTIZED).is_dir():
+            raise Refusal(f"{source} is a bundle that has lost its {bundle.QUANTIZED}/ folder. Copy it again.")
+        source = str(folder / bundle.QUANTIZED)
+    files = MetaCheckpoint(source) if isinstance(source, MetaFiles) else HubCheckpoint(source)
+    config, stored = parse_config(files.settings), record.read(files.folder)
+    context = context or (stored.context if stored else min(defaults.CONTEXT, config.max_positions))
+    check_context(config, context)
+    if stored and stored.ranges:
+        check_within(source, stored.context, context)
+    tokenizer = replace(files.tokenizer, rows=config.vocab_size)
     if tokenizer.backend.vocab_size > config.vocab_size:
         raise Refusal(
-            f"The tokenizer has {len(checkpoint.tokenizer)} tokens, but the model has only {config.vocab_size} rows."
+            f"The tokenizer has {len(tokenizer.backend)} tokens, but the model has only {config.vocab_size} rows."
         )
-    tensors = checkpoint.tensors()
-    weights = take_weights(checkpoint.settings.get("quantization_config"), tensors)
-    decoder = assemble(config, context, layout.from_stored(config, {**tensors, **weights}))
-    if not (made := record.read(checkpoint.folder)):
-        return Model(decoder, tokenizer, canonical(source))
-    record.restore_ranges(made, decoder, len(tokenizer))
-    copy = checkpoint.folder and checkpoint.folder / FLOAT_COPY
-    origin = canonical(str(copy)) if copy and copy.is_dir() else from_json(made["origin"])
-    return Model(decoder, tokenizer, origin, made["history"])
+    return Opened(source, files, config, tokenizer, context, stored)
 
 
-def load_origin(model: Model) -> Model | None:
-    """The checkpoint that this model was made from, read afresh. None if it has moved or changed its shape."""
-    try:
-        original = load_model(model.origin, model.decoder.context) if model.origin else None
-    except Refusal:
-        return None
-    shapes = [replace(each.decoder.config, tied=False) for each in (model, original) if each]
-    return original if shapes[0] == shapes[-1] else None
+def check_within(source: Source, made_for: int, context: int) -> None:
+    """Neither static ranges nor a compiled program hold beyond the context that they were made for."""
+    if context > made_for:
+        raise Refusal(
+            f"{source} was made for a context of {made_for}. Lower --max_seq_len, or export it again with that one."
+        )
+
+
+def load_model(source: Source, context: int | None = None) -> Model:
+    return open_checkpoint(source, context).load()
 
 
 def take_weights(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:

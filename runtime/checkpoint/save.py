@@ -1,18 +1,39 @@
 """Writes a model as a Hugging Face folder: a float one as it is, a quantized one with compressed-tensors."""
 
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.checkpoint import layout, record
-from runtime.checkpoint.load import FLOAT_COPY, load_origin
+from runtime.checkpoint import layout, record, whereabouts
+from runtime.checkpoint.load import FLOAT_COPY
+from runtime.checkpoint.origin import load_origin
+from runtime.config import ModelConfig
 from runtime.errors import Refusal
 from runtime.files import write_json
 from runtime.layers import quantized_weights
 from runtime.model import Model
 from runtime.weights import QuantizedWeight
+
+OUTDATED_KEYS = ("torch_dtype", "quantization_config")  # they describe the source's files, not ours
+OLDER_KEYS = ("rope_scaling",)  # Transformers still reads these, under other names
+
+
+def holds_text(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return isinstance(value, str) or any(map(holds_text, parts))
+
+
+def public_settings(config: ModelConfig) -> dict[str, Any]:
+    """The source's `config.json`, less any text that is not a setting of its model: trainers leave paths there."""
+    from transformers import AutoConfig
+
+    defaults = AutoConfig.for_model(config.source["model_type"]).to_dict()
+    settings = {*OLDER_KEYS, "layer_types", *(key for key in defaults if not key.startswith("_"))}
+    kept = {key: value for key, value in config.source.items() if key in settings or not holds_text(value)}
+    return {key: value for key, value in kept.items() if key not in OUTDATED_KEYS}
 
 
 def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
@@ -29,9 +50,7 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
     state = {**decoder.state_dict(), **{f"{name}.weight": weight for name, weight in quantized.items()}}
     stored = layout.to_stored(decoder.config, state)
     tensors = {name: value for name, value in stored.items() if isinstance(value, Tensor)}
-    config = {key: value for key, value in decoder.config.source.items() if key not in ("torch_dtype", "auto_map")}
-    config |= {"dtype": "float32", "tie_word_embeddings": False}
-    config.pop("quantization_config", None)
+    config = public_settings(decoder.config) | {"dtype": "float32", "tie_word_embeddings": False}
     if quantized:
         from runtime.checkpoint import compressed  # slow to import
 
@@ -39,6 +58,8 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
         parts, config["quantization_config"] = compressed.put_weights(weights, save_format)
         tensors |= parts
         record.write(folder, model)
+        for place in model.origin_places[:1]:
+            whereabouts.remember(model.history.origin, place)
     if "lm_head.weight" in tensors:  # safetensors refuses tensors that share memory, as a tied head does
         tensors["lm_head.weight"] = tensors["lm_head.weight"].clone()
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runtime import bundle
 from runtime.errors import Refusal
+from runtime.manifest import Manifest, QnnProgram
 from runtime.phone import fit
 from runtime.phone.adb import Adb
 from runtime.phone.libraries import Libraries, find_libraries
@@ -17,7 +17,7 @@ FOLDER = "/data/local/tmp/halfbyte"  # adb's shell may run programs only under /
 @dataclass(frozen=True)
 class Plan:
     adb: Adb
-    manifest: dict[str, Any]
+    manifest: Manifest
     runner: Path
     abi: str
     files: list[Path]
@@ -26,7 +26,7 @@ class Plan:
     @property
     def soc(self) -> str | None:
         """None for a bundle that runs on any CPU."""
-        return self.manifest["target"].get("soc")
+        return self.manifest.target.soc if isinstance(self.manifest.target, QnnProgram) else None
 
     def check_phone(self, soc: str | None) -> None:
         """`soc` stands in for a phone that does not name its own."""
@@ -44,7 +44,7 @@ class Plan:
 
     def generate(self, prompt: Sequence[int], limit: int) -> list[str]:
         """The prompt goes as ids, so that the phone reads exactly what the eager model does."""
-        ids, stops = (",".join(map(str, tokens)) for tokens in (prompt, self.manifest["stop_tokens"]))
+        ids, stops = (",".join(map(str, tokens)) for tokens in (prompt, self.manifest.stop_tokens))
         # Android's loader reads the first path, and the HTP's reads the second.
         start = ["env", f"LD_LIBRARY_PATH={FOLDER}", f"ADSP_LIBRARY_PATH={FOLDER}", f"./{self.runner.name}"]
         flags = ["--ids", ids, "--stop", stops, "--max_new_tokens", str(limit)]
@@ -56,15 +56,15 @@ def make_plan(folder: Path, runner: Path, qnn_libs: Path | None, serial: str | N
     if not bundle.is_bundle(folder):
         raise Refusal(f"{folder} is not a bundle. Give the folder that export.llama wrote.")
     manifest = bundle.read_manifest(folder)
-    if "target" not in manifest or bundle.PHONE_PTE not in manifest["files"]:
+    if manifest.target is None or bundle.PHONE_PTE not in manifest.files:
         raise Refusal(f"{folder} has no {bundle.PHONE_PTE}. Export it with --model {folder / bundle.QUANTIZED}.")
-    target, libraries = manifest["target"], None
-    if target["backend"] == "qnn":
+    target, libraries = manifest.target, None
+    if isinstance(target, QnnProgram):
         if qnn_libs is None:
-            raise Refusal(f"A QNN bundle needs --qnn-libs: QNN SDK {target['qnn_version']} or newer, or its .aar.")
-        libraries = find_libraries(qnn_libs, target["htp"], target["qnn_version"])
+            raise Refusal(f"A QNN bundle needs --qnn-libs: QNN SDK {target.qnn_version} or newer, or its .aar.")
+        libraries = find_libraries(qnn_libs, target.htp, target.qnn_version)
     abi = fit.runner_abi(runner)
-    names = [bundle.PHONE_PTE, *(name for name in manifest["files"] if name.startswith("tokenizer"))]
+    names = [bundle.PHONE_PTE, *(name for name in manifest.files if name.startswith("tokenizer"))]
     for name in names:
         if not bundle.is_intact(folder, manifest, name):
             raise Refusal(f"{folder / name} is missing or is not the file that was exported. Copy it again.")

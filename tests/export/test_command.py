@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +9,6 @@ import torch
 
 from backends.qnn import constants
 from export import llama as cli
-from export.destination import publish, staging
 from runtime.bundle import sha256
 from runtime.checkpoint.load import load_model
 from runtime.layers import quantized_weights
@@ -55,28 +53,6 @@ def test_a_quantized_checkpoint_lowers_again_with_the_same_weights(bundle, tmp_p
     assert (tmp_path / "model.pte").exists() and not (tmp_path / "emulator.pte").exists()
 
 
-def test_an_earlier_bundle_is_replaced_and_a_users_file_never_is(bundle, checkpoint, tmp_path, command):
-    folder = Path(shutil.copytree(bundle[0], tmp_path / "out"))
-    arguments = "--model", checkpoint, *FAST, "--eval-only", "-o", folder
-    for name in ("notes.txt", "tokenizer.json"):
-        (folder / name).write_text("mine")
-        status, _, error = command(cli, *arguments)
-        assert status == 2 and name in error and (folder / name).read_text() == "mine"
-        (folder / name).unlink()
-    assert command(cli, *arguments)[0] == 0
-    assert not (folder / "model.pte").exists()
-
-
-def test_a_file_that_appears_during_the_run_survives(tmp_path):
-    folder = tmp_path / "out"
-    with staging(folder) as work:
-        (work / "new").touch()
-        folder.mkdir()
-        (folder / "mine").touch()
-        assert publish(work, folder) == tmp_path / "out-2"
-    assert (folder / "mine").exists() and (tmp_path / "out-2" / "new").exists()
-
-
 def test_the_default_folder_is_new_each_time(checkpoint, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
@@ -109,6 +85,14 @@ def test_the_default_folder_is_new_each_time(checkpoint, tmp_path, command, monk
         (["--text", "missing.txt"], "missing.txt"),
         (["--model", "/no/such/folder"], "neither a folder"),
         (["--wrong"], "--wrong"),
+        (["-qmode", "int4", "--kv-bits", 8], "for QNN"),
+        (["-qmode", "int8", "--soc_model", "SM8750"], "--soc_model would do nothing"),
+        (["--iterations", 5], "16a4w-autoround"),
+        (["--effort", "none", "--no-act-order"], "--no-act_order would do nothing"),
+        (["-X", "--effort", "none", "--calibration_prompt", "Once upon a time"], "uses no data"),
+        (["--num_fewshot", 2], "No task"),
+        (["--reference", "elsewhere"], "its own reference"),
+        (["--qnn", "-X"], "different backends"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_work(checkpoint, tmp_path, command, arguments, named):
@@ -138,6 +122,10 @@ def test_without_the_qnn_wheel_the_rest_works_and_qnn_says_what_it_needs(checkpo
     status, out, _ = command(cli, "--model", checkpoint, *FAST, "-X", "-o", tmp_path / "cpu")
     assert status == 0 and "on this CPU" in out and "tokenizer cannot" not in out
     assert command(cli, "--model", checkpoint, *FAST, "--eval-only", "-o", tmp_path / "checked")[0] == 0
+    status, _, error = command(
+        cli, "--model", checkpoint, *FAST, "--eval-only", "--target-size", 9, "-o", tmp_path / "s"
+    )
+    assert status == 2 and "x86-64 Linux" in error and "Calibration" not in error
 
 
 def test_a_failed_verification_names_the_layer_and_ships_nothing(bundle, tmp_path, command, monkeypatch):

@@ -1,8 +1,8 @@
-import copy
-import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 
 from export.report import write_report
+from runtime.bundle import read_manifest
 
 
 class Page(HTMLParser):
@@ -37,16 +37,18 @@ def test_it_gives_the_figures_of_the_manifest_and_fetches_nothing(bundle):
 
 
 def test_what_a_model_writes_stays_text(bundle, tmp_path):
-    manifest, markup = copy.deepcopy(bundle[1]), '</div><script>alert(1)</script><img src="x">{{ 7 * 7 }}'
-    manifest["check"]["chat"]["answers"][0] |= {"text": markup, "reference": markup}
-    write_report(shutil.copytree(bundle[0], tmp_path / "out"), manifest | {"source": markup})
-    page = Page(tmp_path / "out")
+    manifest, markup = read_manifest(bundle[0]), '</div><script>alert(1)</script><img src="x">{{ 7 * 7 }}'
+    answers = manifest.check.chat.answers
+    answers[0] = replace(answers[0], text=markup, reference=markup)
+    write_report(tmp_path, replace(manifest, source=markup))
+    page = Page(tmp_path)
     assert page.text.count(markup) >= 3 and not {"script", "img"} & set(page.tags)
 
 
 def test_the_verdict_says_what_was_not_done(bundle, tmp_path):
-    for missing, verdict in (({"verification"}, "not verified"), ({"verification", "target"}, "not compiled")):
-        write_report(tmp_path, {key: value for key, value in bundle[1].items() if key not in missing})
-        assert verdict in Page(tmp_path).text
-    write_report(tmp_path, bundle[1] | {"failure": "The cause."})
+    manifest = read_manifest(bundle[0])
+    for missing, reason in ((["verification"], "was not run"), (["verification", "target"], "No program")):
+        write_report(tmp_path, replace(manifest, **dict.fromkeys(missing)))
+        assert "Not verified" in Page(tmp_path).text and reason in Page(tmp_path).text
+    write_report(tmp_path, replace(manifest, failure="The cause.", files={}))
     assert "Do not ship this. The cause." in Page(tmp_path).text and "runtime.deploy" not in Page(tmp_path).text

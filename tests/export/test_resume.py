@@ -34,7 +34,7 @@ def in_child(function):
 
 
 def assert_same(folder, other):
-    ours, theirs = (read_manifest(path)["files"]["quantized/model.safetensors"] for path in (folder, other))
+    ours, theirs = (read_manifest(path).files["quantized/model.safetensors"] for path in (folder, other))
     assert ours == theirs  # the hash of every code and scale
     models = [load_model(str(path / "quantized"), 32).decoder for path in (folder, other)]
     assert torch.equal(*(decoder(tiny.random_tokens(2, 32)) for decoder in models))
@@ -71,9 +71,7 @@ def test_a_kill_in_every_step_changes_nothing(checkpoint, tmp_path, options):
     while (status := in_child(run)) == -signal.SIGKILL:
         assert not recipe.output_dir.exists()
     steps = Counter(log.read_text().split())
-    assert status == 0 and {"calibration", "block-1", "activations", "saved", "text", "compiled", "verified"} <= set(
-        steps
-    )
+    assert status == 0 and {"calibration", "block-1", "activations", "text", "compiled", "verified"} <= set(steps)
     assert steps["calibration"] == steps["head"] == steps["compiled"] == 2 and steps["block-0"] <= 3  # none is repeated
     assert_same(recipe.output_dir, expected)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["expected", "log", "out"]
@@ -99,6 +97,18 @@ def test_ctrl_c_says_how_to_go_on(whole, checkpoint, tmp_path, command, monkeypa
     status, _, errors = command(llama, *arguments)
     assert status == 0 and "Going on from" in errors
     assert_same(tmp_path / "out", whole[0])
+
+
+@pytest.mark.parametrize("step", ["calibration", "block-0", "streams-2"])
+def test_a_step_that_a_power_cut_damaged_is_taken_again(whole, tmp_path, monkeypatch, step):
+    recipe = replace(whole[1], output_dir=tmp_path / "out")
+    interrupt_at(monkeypatch, "head")
+    with pytest.raises(KeyboardInterrupt):
+        export(recipe)
+    (path,) = tmp_path.rglob(f"{step}.pt")
+    data = path.read_bytes()
+    path.write_bytes(data[:9000] + bytes(4096) + data[13096:] if step == "streams-2" else b"")
+    assert_same(export(recipe)[0], whole[0])
 
 
 def test_a_write_that_fails_is_a_clear_error_and_loses_no_step(whole, tmp_path):

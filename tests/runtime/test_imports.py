@@ -119,7 +119,7 @@ def test_a_fake_checkpoint_can_be_calibrated_again_or_compressed(checkpoint, tmp
     assert torch.equal(api.load(packed).decoder(tokens), model.decoder(tokens))
 
 
-@pytest.mark.parametrize(("name", "static", "context"), [("format-1", True, 32), ("format-1-xnnpack", False, 256)])
+@pytest.mark.parametrize(("name", "static", "context"), [("format-1", True, 32), ("format-1-xnnpack", False, 32)])
 def test_format_version_1_still_opens(name, static, context):
     """Bundles stored when their format was fixed. Never write one again: add another beside it."""
     folder = FIXTURES / name

@@ -168,7 +168,9 @@ def test_executorchs_command_line_works_as_typed(tmp_path, command, monkeypatch)
     status, out, error = command(cli, *typed.split())
     assert status == 0, error
     assert "on the emulator" in out and "640 tokens" in out and "C++ tokenizer" not in out
-    assert api.load("consolidated.00-16a4w-hqq/quantized").origin.params == str(tmp_path / "meta" / "params.json")
+    assert api.load("consolidated.00-16a4w-hqq/quantized").origin_places[0].params == str(
+        tmp_path / "meta" / "params.json"
+    )
 
 
 def test_executorchs_other_flags():

@@ -2,6 +2,8 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 from runtime import inspect
 
 
@@ -24,10 +26,26 @@ def test_a_changed_file_fails_and_is_named(bundle, command, tmp_path):
     assert status == 1 and "model.pte, tokenizer.json" in error and out.count("MISSING OR CHANGED") == 2
 
 
-def test_the_first_format_is_read(command):
-    (manifest,) = (Path(__file__).parents[1] / "fixtures" / "format-1").rglob("manifest.json")
-    status, out, _ = command(inspect, manifest.parent)
-    assert status == 0 and "kv_forward" in out
+@pytest.mark.parametrize("name", ["format-1", "format-1-xnnpack"])
+def test_the_first_format_is_read_and_what_it_lacks_is_unknown(command, name):
+    status, out, _ = command(inspect, Path(__file__).parents[1] / "fixtures" / name)
+    assert status == 0 and "forward" in out and "hash is unknown" in out and "unverified" in out
+
+
+def test_a_failure_of_the_first_format_still_fails(command, tmp_path):
+    folder = Path(shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", tmp_path / "copy"))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["verification"]["kl"]["decoding"] = 0.4
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    status, out, error = command(inspect, folder)
+    assert status == 1 and "failed" in out and "KL 0.4000 in decoding" in error
+
+
+@pytest.mark.parametrize("key", ["files", "solved", "context"])
+def test_a_manifest_that_lacks_a_key_is_refused_by_name(bundle, command, tmp_path, key):
+    (tmp_path / "manifest.json").write_text(json.dumps({name: x for name, x in bundle[1].items() if name != key}))
+    status, _, error = command(inspect, tmp_path)
+    assert status == 2 and key in error
 
 
 def test_another_folder_is_refused(checkpoint, command):

@@ -1,0 +1,146 @@
+"""A quantized checkpoint is lowered again as what it is, and its verdict says no more than was shown."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import tiny
+from export import api, llama
+from runtime import inspect
+from runtime.activations import are_rounded
+
+FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 48, "--limit", 2
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def export(command, tmp_path):
+    """Exports to a folder in `tmp_path`. Gives the status, the manifest if there is one, and stderr."""
+
+    def run(model, out, *flags):
+        status, printed, errors = command(llama, "--model", tmp_path / model, "-o", tmp_path / out, "--json", *flags)
+        return status, printed and json.loads(printed.splitlines()[-1]), errors
+
+    return run
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny.write_checkpoint(tmp_path / "float", num_hidden_layers=1)
+
+
+def reasons(manifest):
+    return " ".join(manifest["verdict"]["reasons"])
+
+
+def test_a_failed_check_still_gates_when_the_float_model_is_gone(source, export, command, tmp_path):
+    status, failed, _ = export("float", "out", "-X", *FAST, "--max-kl", 0.001)
+    assert status == 1 and failed["verdict"]["status"] == "failed"
+    assert failed == json.loads((tmp_path / "out-unfinished" / "manifest.json").read_text())
+    status, out, _ = command(inspect, tmp_path / "out-unfinished")
+    assert status == 1 and re.search("Verdict +failed", out)
+
+    source.rename(tmp_path / "moved")
+    kl = failed["check"]["text"]["kl"]
+    for context in (48, 96):  # the stored check covers the first, and is only a warning sign for the second
+        status, again, _ = export("out-unfinished/quantized", "again", "--max-kl", kl / 2, "--max_seq_len", context)
+        assert status == 1 and f"{kl:.3f}" in reasons(again) and not (tmp_path / "again").exists()
+    status, accepted, _ = export("out-unfinished/quantized", "accepted", "--max-kl", 1)
+    assert status == 0 and accepted["verdict"]["status"] == "verified" and accepted["check"] == failed["check"]
+
+
+def test_a_failure_on_the_users_text_is_not_undone_by_a_pass_on_another(source, export, tmp_path):
+    (tmp_path / "mine.txt").write_text("zq~" * 40)
+    _, first, _ = export("float", "out", "-qmode", "int4", *FAST, "--text", tmp_path / "mine.txt", "--max-kl", 9)
+    record = json.loads((path := tmp_path / "out/quantized/activation_ranges.json").read_text())
+    assert record["history"]["checks"] == [first["check"]]
+    record["history"]["checks"][0]["text"]["kl"] = 0.9
+    path.write_text(json.dumps(record))
+    status, again, errors = export("out/quantized", "again", "--max-kl", 0.5, "--limit", 1)
+    assert status == 1 and again["check"]["text"]["kl"] < 0.5 and "0.900 on mine.txt" in reasons(again)
+    assert "--calibration_data with other text like mine.txt" in errors
+
+
+def test_the_source_is_known_by_its_weights(source, export, tmp_path):
+    _, first, _ = export("float", "out", "-qmode", "8da8w", *FAST)
+    shutil.copytree(source, tmp_path / "kept")
+    tiny.write_checkpoint(source, seed=1, num_hidden_layers=1)  # a newer fine-tune, in the same place
+    longer = "--max_seq_len", 64, "--limit", 1
+
+    status, manifest, _ = export("out/quantized", "unproved", *longer)
+    assert status == 0 and manifest["verdict"]["status"] == "unverified" and "--reference" in reasons(manifest)
+    status, _, errors = export("out/quantized", "refused", "--reference", source)
+    assert status == 2 and "other weights" in errors
+    status, manifest, _ = export("out/quantized", "proved", *longer, "--reference", tmp_path / "kept")
+    assert status == 0 and manifest["verdict"] == {"status": "verified", "reasons": []}
+    assert manifest["solved"]["origin"] == first["solved"]["origin"] and manifest["check"]["context"] == 64
+
+
+def test_a_stored_check_does_not_cover_a_changed_checkpoint(source, export, tmp_path):
+    export("float", "out", "-qmode", "int8", *FAST)
+    shutil.rmtree(source)
+    assert export("out/quantized", "same")[1]["check"]["against"] == "float"
+    config = tmp_path / "out/quantized/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.5}))
+    assert export("out/quantized", "changed")[1]["check"]["against"] == "unrounded"
+
+
+def test_another_tools_checkpoint_is_not_its_own_float_model(export, tmp_path):
+    folder = Path(shutil.copytree(FIXTURES / "llmcompressor-channels", tmp_path / "theirs"))
+    (folder / "expected.safetensors").unlink()
+    tiny.byte_tokenizer().save_pretrained(folder)
+    status, manifest, _ = export("theirs", "out", "-qmode", "int4", "--max_seq_len", 32, "--limit", 1)
+    assert status == 0 and "another tool had quantized" in reasons(manifest)
+
+
+@pytest.mark.parametrize("mode", ["8da4w-gptq", "int8-rtn"])
+def test_a_checkpoint_keeps_its_scheme_and_its_context(source, export, tmp_path, mode):
+    _, first, _ = export("float", "out", "-qmode", mode, *FAST, "--seed", 3, "--max-kl", 1, "--eval-only")
+    status, again, errors = export("out", "again", "--max-kl", 1, "--limit", 1, "--eval-only")
+    assert status == 0 and "Weights" not in errors
+    assert (again["context"], again["solved"]["mode"], again["recipe"]["seed"]) == (48, mode, 3)
+    assert again["files"]["quantized/model.safetensors"] == first["files"]["quantized/model.safetensors"]
+    assert "soc_model" not in again["recipe"]
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("format-1", "16a4w"), ("format-1-xnnpack", "8da4w")])
+def test_a_checkpoint_of_the_first_format_keeps_them_too_and_is_not_green(export, name, scheme):
+    status, manifest, errors = export(FIXTURES / name / "quantized", "out", "--limit", 1, "--eval-only")
+    assert status == 0 and "Weights" not in errors and "float model was not found" in reasons(manifest)
+    assert (manifest["solved"]["scheme"], manifest["context"]) == (scheme, 32)
+
+
+@pytest.mark.parametrize(
+    "flags", ["-qmode 16a4w-autoround", "--seed 7", "-qmode 16a8w", "--damping 0.5", "--calibration_samples 3"]
+)
+def test_an_option_for_weights_that_are_already_solved_is_refused(bundle, export, flags):
+    status, _, errors = export(bundle[0] / "quantized", "out", *flags.split())
+    assert status == 2 and "already solved" in errors and flags.split()[0] in errors
+
+
+def test_the_api_opens_a_source_as_the_commands_do(bundle, tmp_path):
+    with pytest.raises(api.Refusal, match="made for a context of 160"):
+        api.load(bundle[0] / "quantized", 200)
+    model = api.load(bundle[0])
+    longer = api.quantize(model, api.Recipe(max_seq_len=200))
+    assert are_rounded(longer.decoder) and (model.decoder.context, longer.decoder.context) == (160, 200)
+
+
+@pytest.mark.parametrize("scheme", ["8da8w", "16a8w", "int4", "8da4w"])
+def test_each_remedy_for_a_failed_check_is_accepted(source, export, scheme):
+    base = "-qmode", scheme, "--effort", "none", "--max_seq_len", 16, "--limit", 1, "--eval-only"
+    status, _, errors = export("float", "out", *base, "--max-kl", 0)
+    advice = re.search("Export the float model with (.*); or", errors)[1].split(", ")
+    assert status == 1 and advice
+    for remedy in advice:
+        llama.recipe_from(llama.parser().parse([*map(str, base), *remedy.replace("-kl X", "-kl 0.1").split()]))
+
+
+def test_an_unreachable_target_keeps_the_nearest_model(source, export, tmp_path):
+    status, manifest, _ = export("float", "out", "-qmode", "16a4w", *FAST, "--target-kl", 1e-4, "--kv-bits", 8)
+    assert status == 1 and "out of reach" in reasons(manifest)
+    status, again, errors = export("out-unfinished/quantized", "out", "--limit", 1, "--eval-only")
+    assert status == 0 and "Weights" not in errors and again["solved"]["grids"] == {"8-bit per-channel": 7}
