@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from export import transforms
-from export.activations import quantize_activations
+from export.activations import fit_biases, quantize_activations
 from export.alone import as_if_solved, solve_alone
 from export.calibration import Calibration, gather
 from export.fitting import Fitting
@@ -92,3 +92,4 @@ def calibrate(model: Model, calibration: Callable[[], Calibration | None], recip
         return asdict(Rounding.of(model.decoder))
 
     Rounding(**work.keep("activations", measure)).apply(model.decoder, len(model.tokenizer))
+    fit_biases(model)

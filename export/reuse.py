@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from export import options
-from export.activations import cache_bits, quantize_activations
+from export.activations import cache_bits, fit_biases, quantize_activations
 from export.alone import solve_tall
 from export.calibration import gather
 from export.mixed import spare_bytes
@@ -119,4 +119,6 @@ def prepare(model: Model, recipe: Recipe, documents: list[Document], probe: list
     elif cache_bits(model) not in usable or documents:
         with stage("Activation ranges"):
             calibrate(model, lambda: gather(model, recipe, documents, 0), recipe, work)
+    else:
+        fit_biases(model)  # format 1 left that undone
     return model
