@@ -1,11 +1,12 @@
 """The architecture of a model, as data for the one decoder."""
 
 import copy
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.errors import Refusal
-from runtime.rope import Rope
+from runtime.rope import Rope, positive_number
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,21 @@ UNIMPLEMENTED = (
     "num_local_experts",
     "lm_head_bias",
 )
+# The most that each size may be. All are far above any published model's.
+LARGEST = {
+    "hidden_size": 2**17,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": 2**10,
+    "num_attention_heads": 2**12,
+    "num_key_value_heads": 2**12,
+    "head_dim": 2**12,
+    "vocab_size": 2**24,
+    "max_position_embeddings": 2**31,
+    "sliding_window": 2**31,
+}
+DERIVED = ("num_key_value_heads", "head_dim", "sliding_window")  # null asks for the default
+SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+UNREAD = ("quantization_config", "num_labels")  # kept from Transformers, which would build objects of them
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,27 @@ def supported(key: str, value: Any, known: Any) -> Any:
     return value
 
 
+def whole_number(file: str, key: str, value: Any, largest: int) -> int:
+    if type(value) is not int or not 1 <= value <= largest:
+        raise Refusal(f"{file} must give {key} as a whole number from 1 to {largest}, not {json.dumps(value)}.")
+    return value
+
+
+def check_values(source: dict[str, Any]) -> None:
+    """Before Transformers sees them: it divides by some, and makes lists as long as others."""
+    for key, largest in LARGEST.items():
+        unset = source.get(key) is None or (key == "sliding_window" and source[key] == 0)
+        if key in source and not (unset and key in DERIVED):
+            whole_number("config.json", key, source[key], largest)
+    for key in SWITCHES:
+        if source.get(key) is not None and not isinstance(source[key], bool):
+            raise Refusal(f"config.json must give {key} as true or false, not {json.dumps(source[key])}.")
+    if "rms_norm_eps" in source:
+        positive_number("rms_norm_eps", source["rms_norm_eps"], most=1)
+    if "query_pre_attn_scalar" in source:
+        positive_number("query_pre_attn_scalar", source["query_pre_attn_scalar"])
+
+
 def parse_config(source: dict[str, Any]) -> ModelConfig:
     """Read a Hugging Face `config.json`. Transformers supplies the defaults of absent keys."""
     from transformers import AutoConfig
@@ -85,17 +122,27 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
     for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
         if source.get(key):
             raise Refusal(f"config.json sets {key}, which is not implemented for {source['model_type']}.")
+    check_values(source)
     try:
-        hf = AutoConfig.for_model(**{k: v for k, v in copy.deepcopy(source).items() if k != "quantization_config"})
+        hf = AutoConfig.for_model(**{k: v for k, v in copy.deepcopy(source).items() if k not in UNREAD})
     except Exception as error:  # its validators raise several unrelated types
         raise Refusal(f"config.json is not valid: {' '.join(str(error).split())}") from error
-    if hf.num_attention_heads % hf.num_key_value_heads:
+    kv_heads = hf.num_key_value_heads or hf.num_attention_heads
+    if hf.num_attention_heads % kv_heads:
         raise Refusal("config.json: num_attention_heads must be a multiple of num_key_value_heads.")
 
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    if whole_number("config.json", "head_dim", head_dim, LARGEST["head_dim"]) % 2:
+        raise Refusal(f"config.json gives a head_dim of {head_dim}. It must be even, since RoPE turns pairs.")
     window = getattr(hf, "sliding_window", None)
     kinds = getattr(hf, "layer_types", None) or [LAYER_TYPES[bool(window)]] * hf.num_hidden_layers
+    if not isinstance(kinds, list) or len(kinds) != hf.num_hidden_layers:
+        raise Refusal(f"config.json must give layer_types as a list of {hf.num_hidden_layers}, one for each layer.")
     windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == LAYER_TYPES[1] for kind in kinds)
+    if any(windowed):
+        whole_number("config.json", "sliding_window", window, LARGEST["sliding_window"])
+    if not isinstance(hf.rope_parameters, dict):
+        raise Refusal(f"config.json must give rope_parameters as an object, not {hf.rope_parameters!r}.")
     rope, local_rope = (
         Rope.parse(hf.rope_parameters.get(kind, hf.rope_parameters), head_dim, hf.max_position_embeddings)
         for kind in LAYER_TYPES
@@ -110,7 +157,7 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
         hidden_dim=hf.intermediate_size,
         n_layers=hf.num_hidden_layers,
         n_heads=hf.num_attention_heads,
-        n_kv_heads=hf.num_key_value_heads,
+        n_kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=hf.vocab_size,
         max_positions=hf.max_position_embeddings,

@@ -6,9 +6,25 @@ from typing import Any
 
 from runtime.errors import Refusal
 
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
+
+
+def starts_with(path: Path, magic: bytes) -> bool:
+    """False for anything but a regular file: what is read from a pipe is gone."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if starts_with(path, LFS_POINTER.encode()):
+        raise Refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
 
 def read_text(path: Path) -> str:
     try:
+        refuse_lfs_pointer(path)
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from error
@@ -22,7 +38,7 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise Refusal(f"{path} must hold a JSON object.")

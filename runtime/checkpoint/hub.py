@@ -1,36 +1,22 @@
 """A checkpoint in Hugging Face's layout, in a folder or on the hub."""
 
+import glob
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from runtime.checkpoint.tensors import read_file
+from runtime.checkpoint import gptq, weight_files
+from runtime.checkpoint.download import download, hub_files
+from runtime.checkpoint.tensors import gguf_refusal, is_gguf, read_tensors, torchao_refusal
 from runtime.errors import Refusal
-from runtime.files import read_json
+from runtime.files import read_json, refuse_lfs_pointer
 from runtime.tokenizer import Tokenizer, load_tokenizer
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-# In order of preference. A repository often holds the same weights in several of these.
-WEIGHT_FILES = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin")
-
-
-def download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
-
-    repository, _, revision = name.partition("@")
-    try:
-        found = snapshot_download(repository, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*")
-    except HFValidationError as error:
-        raise Refusal(f"{name} is neither a folder nor a Hugging Face id.") from error
-    except OSError as error:
-        raise Refusal(
-            f"{name} is not a folder, and Hugging Face did not serve it: {str(error).strip().splitlines()[0]}\n"
-            "Check the name, and run `hf auth login` if the model is gated."
-        ) from error
-    return Path(str(found))
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+MERGE = "Merge it into its base model with PEFT's merge_and_unload(), save that to a new folder, and give that folder."
 
 
 class HubCheckpoint:
@@ -39,8 +25,11 @@ class HubCheckpoint:
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
         if path.is_file():
+            if is_gguf(path):
+                raise gguf_refusal(name)
             raise Refusal(f"{name} is a file. Give the folder that holds it, or give a .pth or .pt with -c.")
-        self.remote = None if path.is_dir() else name
+        self.name = name
+        self.remote = None if path.is_dir() else name.partition("@")[0]
         self.folder = download(name, SMALL_FILES) if self.remote else path
 
     @property
@@ -49,25 +38,89 @@ class HubCheckpoint:
         return self.folder.name if self.remote else None
 
     @cached_property
+    def file_names(self) -> set[str]:
+        """For a hub id, these include the files that have not been fetched."""
+        present = {path.name for path in self.folder.iterdir() if path.is_file()}
+        return present | hub_files(self.remote, self.folder.name) if self.remote else present
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        if not (self.folder / "config.json").exists():
-            raise Refusal(f"{self.folder} has no config.json. For Meta's format, give -c, -p and -t.")
-        settings, older = read_json(self.folder / "config.json"), self.folder / "quantize_config.json"
-        if older.exists() and not settings.get("quantization_config"):
-            settings["quantization_config"] = {"quant_method": "gptq"} | read_json(older)
+        """config.json. All that can be refused without the weights is refused here."""
+        if "config.json" not in self.file_names:
+            raise self.lacking("config.json")
+        if any(name.startswith("adapter_model.") for name in self.file_names):
+            raise Refusal(f"{self.name} holds a LoRA adapter (adapter_model), and adapters are not supported. {MERGE}")
+        settings = read_json(self.folder / "config.json")
+        settings.pop("transformers_weights", None)  # true of this folder, but not of one saved from it
+        if "quantize_config.json" in self.file_names and not settings.get("quantization_config"):
+            settings["quantization_config"] = {"quant_method": "gptq"} | read_json(self.folder / "quantize_config.json")
+        if settings.get("quantization_config"):
+            self.check_quantization(settings["quantization_config"])
         return settings
+
+    def check_quantization(self, quantization: Any) -> None:
+        if not isinstance(quantization, dict):
+            raise Refusal(f"config.json must give quantization_config as an object, not {quantization!r}.")
+        method = quantization.get("quant_method")
+        if method in ("gptq", "auto-round"):
+            gptq.check_settings(quantization)
+        elif method == "compressed-tensors":
+            from runtime.checkpoint import compressed
+
+            compressed.check_settings(quantization)
+        elif method == "torchao":
+            raise torchao_refusal(self.name)
+        else:
+            found = f"quant_method {method!r}" if method else "a quantization_config with no quant_method"
+            raise Refusal(
+                f"config.json has {found}; supported: compressed-tensors, gptq, auto-round. "
+                "Give the float model that it was made from."
+            )
+
+    def lacking(self, wanted: str) -> Refusal:
+        """Says what the checkpoint is instead, if its files show that."""
+        names = sorted(self.file_names)
+        if "adapter_config.json" in names or any(name.startswith("adapter_model.") for name in names):
+            return Refusal(f"{self.name} is a LoRA adapter, not a whole model, and adapters are not supported. {MERGE}")
+        if any(name.lower().endswith(".gguf") for name in names):
+            return gguf_refusal(self.name)
+        if "params.json" in names or any(name.endswith((".pth", ".pt")) for name in names):
+            return Refusal(f"{self.name} has no {wanted}. For Meta's format, give -c, -p and -t.")
+        spare = [name for name in names if name.endswith(".safetensors") and wanted != "config.json"]
+        if spare:
+            return Refusal(f"{self.name} has no {wanted}. Rename {spare[0]}, or add its index if it is a shard.")
+        return Refusal(f"{self.name} has no {wanted}. Give a folder that Transformers' save_pretrained wrote.")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        for name in self.file_names.intersection(TOKENIZER_FILES):
+            refuse_lfs_pointer(self.folder / name)
         return load_tokenizer(self.folder)
 
+    def chosen_files(self) -> list[str]:
+        """The names of the files that hold the weights."""
+        explicit = read_json(self.folder / "config.json").get("transformers_weights")
+        if explicit is not None and (not isinstance(explicit, str) or explicit not in self.file_names):
+            raise Refusal(f"config.json has transformers_weights {explicit!r}, and {self.name} has no such file.")
+        names, refusal = set(self.file_names), self.lacking("model.safetensors or pytorch_model.bin")
+        while chosen := weight_files.transformers_choice(names, explicit):
+            files = weight_files.shards_in(self.folder / chosen) if chosen.endswith(weight_files.INDEX) else [chosen]
+            missing = [name for name in files if name not in names]
+            if not missing:
+                return files
+            refusal = Refusal(f"{self.name} lacks {missing[0]}, which {chosen} lists. Download it again.")
+            if missing != files or explicit:
+                raise refusal
+            names.remove(chosen)  # a download of one format alone leaves the other's index, with none of its shards
+        if self.settings.get("quantization_config") and (files := weight_files.older_gptq_files(names)):
+            return files
+        raise refusal
+
     def tensors(self) -> dict[str, Tensor]:
-        for pattern in WEIGHT_FILES:
-            folder = download(self.remote, [pattern]) if self.remote else self.folder
-            index = folder / f"{pattern.replace('*', '')}.index.json"
-            files = sorted(folder.glob(pattern))
-            if files and index.exists():
-                files = [folder / Path(name).name for name in sorted(set(read_json(index)["weight_map"].values()))]
-            if files:
-                return {name: tensor for file in files for name, tensor in read_file(file).items()}
-        raise Refusal(f"{self.remote or self.folder} has no model.safetensors or pytorch_model.bin.")
+        files = self.chosen_files()
+        if self.remote:  # by commit, since the branch may have moved since config.json came
+            download(f"{self.remote}@{self.commit}", [glob.escape(name) for name in files])
+        tensors = read_tensors(self.folder / name for name in files)
+        if not self.remote:
+            weight_files.refuse_second_model(self.folder, self.file_names, files, tensors)
+        return tensors

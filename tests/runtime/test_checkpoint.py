@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -7,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
+from runtime.checkpoint.hub import HubCheckpoint
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
+from runtime.config import FAMILIES, parse_config
 from runtime.errors import Refusal
 from runtime.layers import quantized_weights
 from runtime.taps import encodings
@@ -36,6 +39,13 @@ def edit_json(path, **changes):
         ({"intermediate_size": 96}, "has shape"),
         ({"vocab_size": 100}, "tokenizer has 260"),
         ({"max_position_embeddings": 32}, "at most 32"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"head_dim": 31}, "even"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0.0, "rope_theta": 1e4}}, "factor"),
+        ({"layer_types": ["sliding_attention"] * 2}, "sliding_window"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused_by_name(folder, changes, named):
@@ -52,6 +62,31 @@ def test_a_truncated_file_is_named(folder, name, named):
     (folder / name).write_bytes((folder / name).read_bytes()[:200])
     with pytest.raises(Refusal, match=named):
         load_model(str(folder), 64)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_odd_value_in_a_config_is_refused_or_gives_finite_tables(checkpoint, family):
+    base = json.loads(Path(checkpoint, "config.json").read_text()) | {"model_type": family}
+    ropes = [
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "attention_factor": 1.0},
+    ]
+    ropes = [rope | {"rope_theta": 1e4, "original_max_position_embeddings": 32} for rope in ropes]
+    keys = [*base, "layer_types", "sliding_window", "rope_scaling", "partial_rotary_factor", "query_pre_attn_scalar"]
+    odd = [None, 0, -1, 1.5, True, "8", [], [0], {"a": 1}, float("inf"), 10**40]
+    changes = [{key: value} for key in keys for value in odd]
+    changes += [{"rope_parameters": rope | {key: value}} for rope in ropes for key in rope for value in odd]
+    for change in changes:
+        with contextlib.suppress(Refusal):
+            config = parse_config(base | change)
+            assert all(table.isfinite().all() for table in config.rope.tables(64)), change
+            assert config.n_kv_heads > 0 and config.norm_eps > 0 and 0 < config.attention_scale < 2, change
+
+
+def test_a_config_with_a_bom_is_read(folder):
+    expected = HubCheckpoint(str(folder)).settings
+    (folder / "config.json").write_text(json.dumps(expected), encoding="utf-8-sig")
+    assert HubCheckpoint(str(folder)).settings == expected
 
 
 def test_weights_that_are_not_finite_are_refused(folder):

@@ -43,7 +43,7 @@ def pack(values):
     return ((words + 2**31) % 2**32 - 2**31).int()
 
 
-@pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2", "auto_round:gptq"])
 def test_gptq_with_desc_act_and_both_zero_conventions(tmp_path, layout):
     folder = tiny.write_checkpoint(tmp_path / "gptq")
     dense = Path(shutil.copytree(folder, tmp_path / "dense"))
@@ -55,10 +55,11 @@ def test_gptq_with_desc_act_and_both_zero_conventions(tmp_path, layout):
         scales, groups = (torch.rand(columns // 16, rows) / 40).half(), torch.randperm(columns) // 16
         floats[f"{name}.weight"] = ((codes - zeros[groups].T) * scales[groups].T.float()).contiguous()
         stored[f"{name}.qweight"], stored[f"{name}.scales"] = pack(codes).T.contiguous(), scales
-        stored[f"{name}.qzeros"] = pack(zeros) - (0x11111111 if layout == "gptq" else 0)
+        stored[f"{name}.qzeros"] = pack(zeros) - (0 if layout == "gptq_v2" else 0x11111111)
         stored[f"{name}.g_idx"], stored[f"{name}.bias"] = groups.int(), torch.zeros(rows)
     save_file(floats, dense / "model.safetensors")
-    save_file(stored, folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    save_file(stored, folder / ("gptq_model-4bit-16g.safetensors" if layout == "gptq" else "model.safetensors"))
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "desc_act": True, "checkpoint_format": layout}))
     tokens = tiny.random_tokens(2, 20)
     expected = tiny.transformers_logits(dense, tokens)
@@ -95,6 +96,25 @@ def test_quantized_activations_of_another_tool_are_refused_by_name(tmp_path):
         group["input_activations"] = {"num_bits": 8, "dynamic": True, "strategy": "token"}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(api.Refusal, match="input_activations"):
+        api.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("weights", "named"),
+    [
+        (None, "no group in quantization_config gives its `weights`"),
+        ({"num_bits": "4"}, "weights.num_bits"),
+        ({"num_bits": 2}, "do not fit the 2-bit"),
+        ({"num_bits": 8}, "do not fit the 8-bit"),
+    ],
+)
+def test_a_group_that_does_not_describe_its_tensors_is_refused(tmp_path, weights, named):
+    folder, _ = fixture("llmcompressor-groups", tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    group["weights"] = weights and group["weights"] | weights
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(api.Refusal, match=named):
         api.load(folder)
 
 

@@ -15,6 +15,7 @@ import tiny
 from eval.text import BUILT_IN
 from export import api
 from export import llama as cli
+from runtime.checkpoint.meta import rope_factor
 from runtime.tokenizer_files import load_tokenizer_file
 
 TOKENS = tiny.random_tokens(2, 48)
@@ -67,8 +68,17 @@ def test_the_rope_factor_that_params_json_leaves_out(tmp_path, tied, factor):
     settings = {"tie_word_embeddings": tied, "rope_parameters": rope, "max_position_embeddings": 131072}
     folder = tiny.write_checkpoint(tmp_path / "hub", head_dim=16, **settings)
     files = write_meta(folder, tmp_path / "meta", use_scaled_rope=True, rope_theta=5e5)
+    if not tied:  # neither its sizes nor its head show the factor
+        with pytest.raises(api.Refusal, match="rope_scale_factor"):
+            api.load(files)
+        files = write_meta(folder, tmp_path / "told", use_scaled_rope=True, rope_theta=5e5, rope_scale_factor=factor)
     assert api.load(files).decoder.config.rope == api.load(folder).decoder.config.rope
     assert_same(files, folder)
+
+
+@pytest.mark.parametrize(("dim", "layers", "factor"), [(2048, 16, 32), (3072, 28, 32), (4096, 32, 8)])
+def test_an_untied_llama_3_is_known_by_its_sizes(dim, layers, factor):
+    assert rope_factor({"dim": dim, "n_layers": layers}, tied=False) == factor
 
 
 def test_a_missing_shard_and_an_unknown_parameter_are_refused(plain, tmp_path):
@@ -80,7 +90,18 @@ def test_a_missing_shard_and_an_unknown_parameter_are_refused(plain, tmp_path):
         api.load(write_meta(plain, tmp_path / "odd", use_qk_norm=True))
 
 
-@pytest.mark.parametrize("typed", [{"use_scaled_rope": "false"}, {"rope_theta": None}, {"dim": 64.0}], ids=str)
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"use_scaled_rope": "false"},
+        {"rope_theta": None},
+        {"dim": 64.0},
+        {"n_heads": 0},
+        {"n_kv_heads": 0},
+        {"norm_eps": -1},
+    ],
+    ids=str,
+)
 def test_a_parameter_of_the_wrong_type_is_refused_by_name(plain, tmp_path, typed):
     with pytest.raises(api.Refusal, match=f"must give {next(iter(typed))}"):
         api.load(write_meta(plain, tmp_path / "typed", **typed))
