@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lm_eval import simple_evaluate
@@ -53,7 +54,9 @@ class EngineLM(HFLM):
 def run_tasks(engine: Engine, tokenizer: Tokenizer, context: int, tasks: TaskRun) -> dict[str, Any]:
     """lm-eval's own results."""
     model = EngineLM(engine, tokenizer, context, tasks.batch_size)
-    with torch.random.fork_rng(devices=[]):
+    # lm-eval has no switch for its `git describe`, which prints an error outside a repository.
+    without_git = patch("lm_eval.evaluator.get_git_commit_hash", return_value=None)
+    with torch.random.fork_rng(devices=[]), without_git:
         return simple_evaluate(
             model,
             tasks=tasks.names,

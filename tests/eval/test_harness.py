@@ -41,6 +41,12 @@ def test_figures_equal_those_of_lm_evals_own_model(checkpoint, tasks, command, n
         assert expected and ours[task] == pytest.approx(expected, rel=1e-3)
 
 
+def test_tasks_outside_a_git_repository_print_no_git_error(checkpoint, tasks, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main([checkpoint, "--tasks", "choice", "--include_path", str(tasks), "--limit", "1"]) == 0
+    assert "fatal" not in capfd.readouterr().err
+
+
 def test_batched_answers_equal_those_of_lm_evals_own_model(tmp_path):
     folder = str(tiny.write_checkpoint(tmp_path))
     options = {"until": ["ee"], "max_gen_toks": 14}
