@@ -1,9 +1,13 @@
-"""Cuts a text into the windows that are scored."""
+"""Cuts a file of text or chats into the windows that are scored."""
 
+from collections.abc import Iterator
+from itertools import groupby, islice
 from pathlib import Path
 
+from eval.chats import chat_sequences, for_model
+from eval.documents import Chat, read_documents
+from eval.token_stream import stream_ids
 from runtime.errors import Refusal
-from runtime.files import read_text
 from runtime.tokenizer import Tokenizer
 
 BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; never calibrated on
@@ -11,17 +15,36 @@ BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; ne
 
 def check_readable(path: Path) -> None:
     """Refuse a bad file at once, before the model is read."""
-    read_text(path)
+    if not sum(map(bool, read_documents(path))):
+        raise too_little(path)
+
+
+def too_little(path: Path | None) -> Refusal:
+    return Refusal(f"{path} has too little text to score: it needs at least two tokens.")
 
 
 def windows(tokenizer: Tokenizer, path: Path | None, length: int, limit: int | None = None) -> list[list[int]]:
-    """Consecutive windows of `length` tokens, BOS included. The last may be shorter."""
+    """The first `limit` windows of up to `length` tokens. The file is read no further than they need."""
     if length < 2:
         raise Refusal("--max_seq_len must be at least 2: a window's first token is not scored.")
-    ids, prefix = tokenizer.encode(read_text(path or BUILT_IN)), tokenizer.prefix
-    stride = length - len(prefix)
-    cut = [prefix + ids[start : start + stride] for start in range(0, len(ids), stride)[:limit]]
-    scored = [window for window in cut if len(window) > 1]
+    cut = (window for window in all_windows(tokenizer, path or BUILT_IN, length) if len(window) > 1)
+    shared: dict[int, int] = {}  # one object for each id: a new one takes four times the room of its place in a list
+    scored = [list(map(shared.setdefault, window, window)) for window in islice(cut, limit)]
     if not scored:
-        raise Refusal(f"{path} has too little text to score: it needs at least two tokens.")
+        raise too_little(path)
     return scored
+
+
+def all_windows(tokenizer: Tokenizer, path: Path, length: int) -> Iterator[list[int]]:
+    """Text is cut into consecutive windows, each with BOS. A chat has windows of its own."""
+    prefix = tokenizer.prefix
+    documents = (for_model(document, tokenizer) for document in read_documents(path))
+    for kind, run in groupby(documents, type):
+        if kind is Chat:
+            for chat in run:
+                assert isinstance(chat, Chat)
+                yield from chat_sequences(chat, tokenizer, length)
+        else:
+            ids = stream_ids(map(str, run), tokenizer.encode)
+            while window := list(islice(ids, length - len(prefix))):
+                yield prefix + window

@@ -1,47 +1,48 @@
-"""Reads calibration documents from a user's file or from lm-eval tasks."""
+"""Draws calibration documents from a user's file or from lm-eval tasks."""
 
-import json
+import heapq
 import os
-import re
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from eval.documents import Document, flattened, read_documents
 from runtime.errors import Refusal
-from runtime.files import read_text
-from runtime.tokenizer import Message, Tokenizer
-
-Document = str | list[Message]
 
 
-def read_documents(given: str) -> list[Document]:
-    """A `.jsonl` file has a document on each line; any other file is one text.
-
-    ExecuTorch's flag of this name takes a literal prompt, so words that cannot be a file name are that.
-    """
-    path = Path(given)
-    if " " in given and not re.search(r"\.\w{2,6}$|^[.~]*/", given) and not os.path.exists(given):
-        return [given]
-    text = read_text(path)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return [text]
-    return [parse_line(line, f"{path}, line {n}") for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+def file_documents(given: str, span: int, budget: int, seed: int) -> list[Document]:
+    """About `budget` characters of chats, and of passages of up to `span`, drawn evenly from the file."""
+    path = Path(given).expanduser()
+    if not os.path.lexists(path) and len(given.split()) > 1:  # ExecuTorch's flag of this name takes a prompt
+        raise Refusal(f"Cannot read {given}: there is no such file. To give the text itself, use --calibration_prompt.")
+    documents = draw(passages(read_documents(path), span), budget, seed)
+    if not documents:
+        raise Refusal(f"{given} holds no text.")
+    return documents
 
 
-def parse_line(line: str, where: str) -> Document:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise Refusal(f"{where} is not valid JSON ({error.msg}). Put one whole record on each line.") from error
-    if isinstance(record, dict):
-        record = record.get("messages", record.get("text"))
-    if isinstance(record, str) or (isinstance(record, list) and record and all(map(is_message, record))):
-        return record
-    raise Refusal(f'{where} must be {{"text": "..."}} or {{"messages": [{{"role": "...", "content": "..."}}]}}.')
+def passages(documents: Iterable[Document], span: int) -> Iterator[Document]:
+    """Each chat whole, and each text in passages of up to `span` characters."""
+    for document in documents:
+        if isinstance(document, str):
+            cut = (document[start : start + span] for start in range(0, len(document), span))
+            yield from filter(str.strip, cut)
+        else:
+            yield document
 
 
-def is_message(item: Any) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+def draw(documents: Iterable[Document], budget: int, seed: int) -> list[Document]:
+    """Reservoir sampling: each gets a random rank, and the lowest is dropped while the rest fill the budget."""
+    rng, total = random.Random(seed), 0
+    kept: list[tuple[float, int, int, Document]] = []  # a heap of rank, place in the file, characters, and document
+    for place, document in enumerate(documents):
+        size = len(document if isinstance(document, str) else flattened(document))
+        heapq.heappush(kept, (rng.random(), place, size, document))
+        total += size
+        while total - kept[0][2] >= budget:
+            total -= heapq.heappop(kept)[2]
+    return [document for *_, document in sorted(kept, key=lambda entry: entry[1])]
 
 
 def task_documents(task: Any, limit: int | None) -> Iterator[Document]:
@@ -60,9 +61,3 @@ def task_documents(task: Any, limit: int | None) -> Iterator[Document]:
         if isinstance(answer, int) and task.config.doc_to_choice:
             answer = task.doc_to_choice(doc)[answer]
         yield f"{prompt}{task.config.target_delimiter}{answer}" if prompt else str(answer)
-
-
-def encode_document(document: Document, tokenizer: Tokenizer) -> list[int]:
-    if isinstance(document, str):
-        return tokenizer.encode(document + "\n\n") if document.strip() else []
-    return tokenizer.encode_chat(document, ask=False)

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 
@@ -45,6 +46,43 @@ def test_bad_calibration_data_is_refused_by_line(tmp_path, content, named):
     (tmp_path / "data.jsonl").write_text(content)
     with pytest.raises(Refusal, match=named):
         user_documents(Recipe(calibration_data=str(tmp_path / "data.jsonl")))
+
+
+@pytest.mark.parametrize("given", ["My Data/corpus", "Once upon a time " * 30])
+def test_calibration_data_is_always_a_path(given):
+    with pytest.raises(Refusal, match=r"Cannot read .*--calibration_prompt"):
+        user_documents(Recipe(calibration_data=given))
+
+
+def test_a_prompt_is_calibrated_on_and_not_recorded(checkpoint):
+    model, recipe = load_model(checkpoint, 32), Recipe(calibration_prompt="Private words")
+    calibration = gather(model, recipe, user_documents(recipe), 4)
+    assert "Private words" in model.tokenizer.decode(calibration.samples[0]) and "Private" not in calibration.source
+
+
+def test_a_long_system_prompt_stays_with_its_answer(checkpoint, tmp_path):
+    system = "Follow these rules. " * 5
+    records = [{"system": system, "instruction": "q" * (1 + n % 9), "output": f"ANSWER {n}."} for n in range(40)]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    model = load_model(checkpoint, 256)
+    recipe = Recipe(calibration_data=str(tmp_path / "data.json"), calibration_seq_length=32)
+    calibration = gather(model, recipe, user_documents(recipe), 48)
+    assert calibration.source == "your data" and calibration.samples.numel() == pytest.approx(48 * 32, rel=0.15)
+    texts = [model.tokenizer.decode(sample) for sample in (*calibration.samples, *calibration.held_out)]
+    assert all(text.startswith(f"system\n{system}") and "ANSWER" in text for text in texts)
+    assert len(set(texts)) == len(texts)
+
+
+def test_a_large_file_is_drawn_from_evenly_and_never_held(tmp_path):
+    records = [{"text": f"{n} " + "word " * 100} for n in range(10_000)]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    recipe = Recipe(calibration_data=str(tmp_path / "data.json"), calibration_samples=8, calibration_seq_length=128)
+    tracemalloc.start()
+    documents = user_documents(recipe)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "data.json").stat().st_size / 3
+    assert 0.3 < sum(int(document.split()[0]) < 5000 for document in documents) / len(documents) < 0.7
 
 
 def test_lm_eval_tasks_give_their_training_split(tmp_path):
