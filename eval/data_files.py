@@ -24,6 +24,8 @@ MAX_BYTES = 2 * 2**30  # of a file, and of what it unpacks to
 MAX_RECORD = 2**26  # characters
 PIECE = 2**16  # characters read at a time
 PARQUET_ROWS = 256  # rows read at a time
+HEADER_LINES = 20  # a CSV file's header is among its first this many
+DELIMITERS = ",;\t|"
 GZIP_MAGIC, PARQUET_MAGIC = b"\x1f\x8b", b"PAR1\x15"
 JSON_SUFFIXES, CSV_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
@@ -36,6 +38,15 @@ BETWEEN_RECORDS = re.compile(r"[\s,]*")
 class Record:
     value: Any
     where: str  # the file, and the line or the record's number
+
+
+@dataclass(frozen=True)
+class Header:
+    """Where a CSV file's column names are, and how its cells are parted."""
+
+    line: int
+    delimiter: str
+    padded: bool  # a space follows each delimiter
 
 
 def read_data(path: Path, columns: Collection[str]) -> Iterator[str | Record]:
@@ -55,7 +66,7 @@ def read_data(path: Path, columns: Collection[str]) -> Iterator[str | Record]:
             if suffix in JSON_SUFFIXES or looks_like_json(head):
                 yield from json_records(path, pieces)
             elif suffix in CSV_SUFFIXES:
-                yield from csv_records(path, pieces, delimiter_of(head, columns), columns)
+                yield from csv_records(path, pieces, find_header(path, head, columns), columns)
             else:
                 yield from pieces
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -85,8 +96,9 @@ def text_pieces(path: Path, file: io.BufferedReader | gzip.GzipFile) -> Iterator
     while piece := text.read(PIECE):
         if fault := NOT_TEXT.search(piece):
             line += piece.count("\n", 0, fault.start())
+            found = "a NUL" if fault[0] == "\0" else "a byte that is not UTF-8"
             raise Refusal(
-                f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8, or unpack it if it is an archive."
+                f"{path}, line {line}, holds {found}. Save it as UTF-8 text, or unpack it if it is an archive."
             )
         line += piece.count("\n")
         size += len(piece)
@@ -156,13 +168,14 @@ def column_name(cell: str) -> str:
     return cell.strip().strip('"').lower()
 
 
-def delimiter_of(head: str, columns: Collection[str]) -> str:
-    """The one that cuts a known column's name out of the first line that has any. Spreadsheets write all of these."""
-    for line in head.split("\n"):
-        for delimiter in ",;\t|":
+def find_header(path: Path, head: str, columns: Collection[str]) -> Header:
+    """The first line that names a known column. Spreadsheets may put a title above it, and have several delimiters."""
+    lines = head.split("\n")[:HEADER_LINES]
+    for number, line in enumerate(lines, 1):
+        for delimiter in DELIMITERS:
             if any(column_name(cell) in columns for cell in line.split(delimiter)):
-                return delimiter
-    return ","
+                return Header(number, delimiter, padded=f"{delimiter} " in line)
+    raise no_column(str(path), lines[0])
 
 
 def whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[str]:
@@ -178,37 +191,40 @@ def whole_lines(path: Path, pieces: Iterator[str]) -> Iterator[str]:
     yield rest
 
 
-def csv_records(path: Path, pieces: Iterator[str], delimiter: str, columns: Collection[str]) -> Iterator[Record]:
-    """Every cell stays a string. The first row that is not blank names the columns."""
+def csv_records(path: Path, pieces: Iterator[str], header: Header, columns: Collection[str]) -> Iterator[Record]:
+    """Every cell stays a string."""
     csv.field_size_limit(MAX_RECORD)
-    reader = csv.reader(whole_lines(path, pieces), delimiter=delimiter, strict=True)
-    header: list[str] = []
-    where = f"{path}, line 1"
+    lines = islice(whole_lines(path, pieces), header.line - 1, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    where = f"{path}, line {header.line}"
     try:
-        for row in reader:
-            blank = not "".join(row).strip()
-            if not blank and not header:
-                header = list(map(column_name, row))
-                check_columns(where, header, columns)
-            elif not blank:
-                if any(row[len(header) :]) or any(name in columns for name in header[len(row) :]):
-                    raise Refusal(
-                        f"{where} has {len(row)} cells, and the header has {len(header)}. "
-                        f"Give each column a cell, in double quotes if it holds {delimiter!r} or a line break."
-                    )
-                yield Record(dict(zip(header, row, strict=False)), where)
-            where = f"{path}, line {reader.line_num + 1}"
+        names = list(map(column_name, next(reader)))
+        check_columns(where, names, columns)
+        while True:
+            where = f"{path}, line {header.line + reader.line_num}"
+            row = next(reader, None)
+            if row is None:
+                return
+            if not "".join(row).strip():
+                continue
+            if any(row[len(names) :]) or any(name in columns for name in names[len(row) :]):
+                raise Refusal(
+                    f"{where} has {len(row)} cells, and the header has {len(names)}. "
+                    f"Give each column a cell, in double quotes if it holds {header.delimiter!r} or a line break."
+                )
+            yield Record(dict(zip(names, row, strict=False)), where)
     except csv.Error as error:
         raise Refusal(f"{where} is not valid CSV ({error}). Mend or remove that row.") from error
+
+
+def no_column(where: str, found: str) -> Refusal:
+    return Refusal(f"{where} has no column named text, messages, or prompt and completion. It has {found[:80]!r}.")
 
 
 def check_columns(where: str, names: list[str], columns: Collection[str]) -> None:
     known = [name for name in names if name in columns]
     if not known:
-        raise Refusal(
-            f"{where} names no column that is read, such as text, messages, or prompt and completion. "
-            f"It has {', '.join(names)[:80]!r}."
-        )
+        raise no_column(where, ",".join(names))
     if repeated := [name for name in known if known.count(name) > 1]:
         raise Refusal(f"{where} has two columns named {repeated[0]}. Rename one.")
 

@@ -100,6 +100,11 @@ def test_tools_and_their_calls_reach_the_template(tmp_path, name):
     assert spelled(window) == json.dumps(tools) + '|{"a": 1}{"a": 2.5, "b": 0}42|'
 
 
+def test_a_csv_file_may_have_a_title_and_padded_cells(tmp_path):
+    (tmp_path / "a.csv").write_text('Exported rows\n\nId, Text\n1, "a, b"\n,\n2, c')
+    assert list(read_documents(tmp_path / "a.csv")) == ["a, b", "\n\n", "c"]
+
+
 def test_texts_and_chats_mix_in_one_file(tmp_path):
     path = write(tmp_path / "a.jsonl", [ASKED, {"text": "a"}, {"text": ""}, "b", {"messages": ASKED}])
     assert list(read_documents(path)) == [Chat(ASKED), "a", "\n\n", "b", Chat(ASKED)]
@@ -111,7 +116,7 @@ def test_texts_and_chats_mix_in_one_file(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": "\\ud83d"}', "line 2 holds .*ud83d.*half of a character"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', "line 1 holds"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n{"text": "c"}', "line 3 is not valid JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, is not UTF-8"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}', "line 2, holds a byte that is not UTF-8"),
         ("a.jsonl", b'{"text": 5}', "line 1 has 5 where a string"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not text"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "each message"),
@@ -121,7 +126,7 @@ def test_texts_and_chats_mix_in_one_file(tmp_path):
         ("a.json", b'[{"text": "a"},', "cut short"),
         ("a.csv", b"text\nHello, world\n", "line 2 has 2 cells"),
         ("a.csv", b'text\n"Hello\nworld\n', "line 2 is not valid CSV"),
-        ("a.csv", b"id,body\n1,a\n", "no column.*id, body"),
+        ("a.csv", b"id,body\n1,a\n", "no column.*id,body"),
         ("a.gz", gzip.compress(b"some text")[:-6], "cut short"),
         ("a.parquet", b"PAR1\x15 and no more", "not a whole Parquet"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
