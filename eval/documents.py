@@ -93,15 +93,15 @@ def parse_record(value: Any, where: str) -> Document:
         return text_of(fields["text"])
     if isinstance(question, list) and isinstance(answer, list):  # a prompt and a completion, each as messages
         return chat_of(question + answer, fields, where)
-    if question is not None and any(key in value for key in ANSWER_KEYS):
+    if value.keys() & {*QUESTION_KEYS, *DETAIL_KEYS} and value.keys() & set(ANSWER_KEYS):
         asked = SEPARATOR.join(filter(None, map(text_of, (question, first_of(fields, DETAIL_KEYS)))))
         answered = text_of(answer)
+        if not asked:
+            return answered
         turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
         joint = "" if "completion" in fields else SEPARATOR  # a completion goes straight on from its prompt
         return chat_of(turns if answered else turns[:1], fields, where, asked + joint + answered)
-    if any(key in value for key in QUESTION_KEYS) and any(key in value for key in ANSWER_KEYS):
-        return text_of(answer)
-    if any(key in value for key in ("text", *CHAT_KEYS)):
+    if value.keys() & {"text", *CHAT_KEYS}:
         return ""
     raise BadRecord(
         "must be a record with text, messages, conversations, instruction and output, or prompt and completion. "

@@ -65,6 +65,7 @@ def test_prose_that_starts_like_data_is_prose(tmp_path, text):
         {"messages": json.dumps(ASKED)},
         {"instruction": "Add.", "input": "1 2", "output": "3"},
         {"prompt": "Add.\n\n1 2", "completion": "3"},
+        {"instruction": "", "input": "Add.\n\n1 2", "output": "3"},
         {"prompt": ASKED[:1], "completion": ASKED[1:]},
         {"conversations": [{"from": "human", "value": "Add.\n\n1 2"}, {"from": "gpt", "value": "3"}]},
         {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in ASKED]},
