@@ -59,7 +59,7 @@ def command(args: argparse.Namespace) -> None:
     decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
     model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     talk = Conversation(model.tokenizer, model.context, args.chat, args.system)
-    talk.prompt(args.prompt or "")  # so that one which cannot work is refused before the weights are read
+    talk.prompt("?" if args.prompt is None else args.prompt)  # refuse what cannot work before the weights are read
     with running(model.execution), model.start() as engine:
         for text in turns() if args.prompt is None else [args.prompt]:
             began = time.perf_counter()
@@ -71,8 +71,7 @@ def command(args: argparse.Namespace) -> None:
             note(f"{talk.read} tokens read{kept} and {written} written in {seconds:.1f} s {engine.label}.")
             if talk.is_full:
                 note(f"The context is full at {model.context} tokens, so the text stops here.")
-                return
-            if written == args.max_new_tokens:
+            elif written == args.max_new_tokens:
                 note("Stopped by --max_new_tokens.")
 
 

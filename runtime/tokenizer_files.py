@@ -10,7 +10,7 @@ from typing import Any
 
 from runtime.errors import Refusal
 from runtime.files import read_text
-from runtime.tokenizer import Tokenizer, load_tokenizer
+from runtime.tokenizer import STARTS, STOPS, Tokenizer, load_tokenizer
 
 # Llama 3's file holds only the ranks. Its 256 special tokens follow them; the rest are reserved.
 LLAMA3_SPECIAL = {0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id"}
@@ -20,9 +20,6 @@ LLAMA3_TEMPLATE = (
     "<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}<|eot_id|>{% endfor %}"
     "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{{ '\\n\\n' }}{% endif %}"
 )
-# A lone tokenizer.json does not say which tokens start and stop a text, so they are known by name.
-STARTS = ("<|begin_of_text|>", "<s>", "<bos>")
-STOPS = ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
 
 
 def by_name(backend: Any, **settings: Any) -> Tokenizer:

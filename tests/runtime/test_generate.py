@@ -216,6 +216,12 @@ def test_a_chat_from_stdin_goes_on_until_the_context_is_full(folder, command, mo
     assert log.count(" written in ") == 2 and log.count("were in the cache") == 1
 
 
+def test_a_turn_after_an_answer_that_filled_the_context_is_refused(folder, command, monkeypatch):
+    type_in(monkeypatch, b"Hi\nMore\n")
+    status, _, log = command(cli, folder, "--chat", "--max_seq_len", 28)
+    assert status == 2 and "so the text stops here" in log and "Start a new chat" in log
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_full_context_stops_the_text_and_says_so(folder, command, beams):
     status, _, log = command(cli, folder, "--prompt", "Once", "--max_seq_len", 8, "--num_beams", beams)
