@@ -8,19 +8,41 @@ class PhoneText:
     """A field that a bundle of format 1 lacks has a default, which stands for "unknown"."""
 
     tokenizer_file: str
-    tokenizer_mismatch: str | None
+    tokenizer_mismatch: str | None  # how ExecuTorch's C++ library differs from the checked tokenizer
     runner_version: str | None  # the --decoder_model_version that suits Qualcomm's runner
+    tokenizer_texts: int | None = None  # how many texts the file was tried on, both ways
+    runner_mismatch: str | None = None  # how a stock runner would stop where the model does not
+    runner_stop_tokens: list[int] | None = None  # where the stock runner stops, with `runner_version` if it takes one
+    runner_adds_bos: bool | None = None  # whether a runner that asks for BOS gets one; Qualcomm's always asks
+    android_module: bool | None = None  # whether Android's LlmModule can run the program
 
     def gaps(self) -> list[str]:
         """What ships and was not shown to be right."""
-        return [f"{self.tokenizer_mismatch}."] if self.tokenizer_mismatch else []
+        gaps = [f"{mismatch}." for mismatch in (self.tokenizer_mismatch, self.runner_mismatch) if mismatch]
+        if self.tokenizer_texts is None:
+            gaps.append(f"{self.tokenizer_file} was not tried on chats and other scripts, nor were the runners' stops.")
+        return gaps
 
     def rows(self, text_runner: bool) -> list[tuple[str, str]]:
         """For the closing table. `text_runner` says that the program is for TextLLMRunner, not Qualcomm's runner."""
+        tokenizer = self.tokenizer_file
+        if self.tokenizer_texts and not self.tokenizer_mismatch:
+            tokenizer += f", right both ways in ExecuTorch's C++ library on {self.tokenizer_texts} texts"
         if text_runner:
-            runner = "TextLLMRunner (Android's LlmModule)"
-        elif self.runner_version:
-            runner = f"qnn_llama_runner --decoder_model_version {self.runner_version}"
-        else:
-            runner = "no --decoder_model_version fits; use the manifest's stop_tokens"
-        return [("Tokenizer", self.tokenizer_file), ("Stock runner", runner)]
+            return [("Tokenizer", tokenizer), ("Stock runner", "TextLLMRunner (Android's LlmModule)")]
+        return [("Tokenizer", tokenizer), ("Stock runner", self.qualcomm_runner()), ("Android", self.android())]
+
+    def qualcomm_runner(self) -> str:
+        if self.tokenizer_texts is None:  # the version stored then took no account of the window mask
+            return "unknown; export again to learn which --decoder_model_version fits"
+        if self.runner_version is None:
+            return "no --decoder_model_version fits; use the manifest's stop_tokens"
+        return f"qnn_llama_runner --decoder_model_version {self.runner_version} --tokenized_prompt FILE"
+
+    def android(self) -> str:
+        if self.android_module is None:
+            return "unknown whether LlmModule stops where the model does"
+        if not self.android_module:
+            return "LlmModule cannot run this program rightly; for that, export with --kv-cache inplace"
+        bos = "it adds BOS, so leave that out of the prompt" if self.runner_adds_bos else "it adds no BOS to the prompt"
+        return f"LlmModule, model type 4; {bos}"

@@ -11,7 +11,7 @@ const char USAGE[] = R"(usage: halfbyte_runner MODEL.pte [--ids IDS] [--tokenize
 Decodes greedily. The last line of output is a JSON object with the tokens and the timings.
 
   --ids IDS           the prompt, as token ids with commas between them
-  --tokenizer FILE    tokenizer.json or tokenizer.model; the answer is then streamed as text
+  --tokenizer FILE    the bundle's tokenizer.json; the answer is then streamed as text
   --prompt TEXT       text that follows --ids. No BOS or chat template is added
   --max_new_tokens N  default: 128
   --stop IDS          the stop tokens, in place of those in the file; '' for none
