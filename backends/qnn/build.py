@@ -4,10 +4,13 @@ from backends.builder import Builder, layer_views
 from backends.graph import Graph, Tensor
 from backends.qnn import inplace
 from backends.qnn.parts import ByHead, layer, stem
-from backends.qnn.visitors import VISITORS
+from backends.qnn.visitors import TILE, VISITORS
 from backends.trace import replaced, without_blocks
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
+
+# Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens. Batches do not.
+NARROWEST_LONE_HEAD = 64
 
 
 def finish(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
@@ -30,6 +33,7 @@ def takes_window_mask(decoder: Decoder) -> bool:
 def concat_graph(decoder: Decoder, count: int, constants: dict[str, Tensor], by_head: bool) -> Graph:
     """A method of Qualcomm's runner, for `count` new tokens."""
     config, builder, ends = decoder.config, Builder(VISITORS, constants), without_blocks(decoder)
+    by_head = by_head and (config.head_dim >= NARROWEST_LONE_HEAD or count <= TILE)
     heads, dim, past = config.n_kv_heads, config.head_dim, decoder.context - count
     keys = [Tensor(f"keys_{index}", (1, heads, dim, past)) for index in range(config.n_layers)]
     values = [Tensor(f"values_{index}", (1, heads, past, dim)) for index in range(config.n_layers)]

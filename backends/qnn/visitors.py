@@ -20,7 +20,7 @@ from runtime.taps import Encoding
 from runtime.weights import QuantizedWeight
 
 aten = torch.ops.aten
-TILE = 32  # channels that the matrix unit takes at a time
+TILE = 32  # channels, or tokens, that the HTP takes at a time
 
 
 def encoding_of(site: Site, name: str) -> Encoding:

@@ -108,7 +108,8 @@ def narrow(site: Site, x: Tensor, _dim: int, start: int | None = None, _end: int
 
 def attend(site: Site, q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
     site.graph.stage += 1
-    result = op(site, ATTENTION, q, keys, values, shape=q.shape, **({"window": np.int32(window)} if window else {}))
+    params: dict[str, Any] = {"window": np.int32(window)} if window else {}
+    result = op(site, ATTENTION, q, keys, values, shape=q.shape, **params)
     site.graph.stage += 1
     return result
 

@@ -56,6 +56,15 @@ def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeyp
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002
 
 
+def test_narrow_heads_are_right_in_a_long_prefill_call(tmp_path, compiler, monkeypatch):
+    monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
+    model = tiny.quantized(tiny.write_checkpoint(tmp_path, max_position_embeddings=512), 512, effort="none")
+    compiler.compile(lower.build_program(model, 128), "SM8650", tmp_path / "test.pte")
+    tokens = tiny.random_tokens(128).tolist()
+    with QnnEngine(tmp_path / "test.pte") as engine:
+        assert divergence(EagerEngine(model.decoder).feed(tokens), engine.feed(tokens)).mean() < 0.005
+
+
 def test_odd_sizes_keep_4_bits_on_xnnpack(tmp_path):
     shape = {"hidden_size": 63, "intermediate_size": 129, "vocab_size": 261, "num_attention_heads": 3}
     options = {"quantization_mode": "8da4w", "embedding_bits": 4, "head_bits": 4}
