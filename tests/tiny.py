@@ -1,6 +1,7 @@
 """Tiny checkpoints, written by Transformers, with logits peaked enough that a fault shows."""
 
 import json
+from contextlib import contextmanager
 
 import torch
 import transformers
@@ -75,6 +76,25 @@ def write_checkpoint(
     return folder
 
 
+@contextmanager
+def editing(folder):
+    """A checkpoint's model, as Transformers holds it. What is changed in it is saved."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        yield model
+    model.save_pretrained(folder)
+
+
+def write_correlated(folder, seed=0):
+    """Each matrix has a few strong directions and many weak ones, as after training. The solvers' gains need that."""
+    with editing(write_checkpoint(folder, seed=seed)) as model:
+        for matrix in (parameter for parameter in model.parameters() if parameter.ndim == 2):
+            left, strengths, right = torch.linalg.svd(matrix, full_matrices=False)
+            falling = torch.logspace(0, -2, len(strengths))
+            matrix.copy_(left * (falling * strengths.norm() / falling.norm()) @ right)
+    return folder
+
+
 def write_echo(folder):
     """A Llama for tests that compare greedy tokens, since random weights give near ties. It writes `echo`'s text.
 
@@ -85,9 +105,8 @@ def write_echo(folder):
     rope = {"rope_type": "default", "rope_theta": 10.0}  # all pairs turn fast, so neighbouring positions differ
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": ECHO_LETTERS}
     write_checkpoint(folder, hidden_size=4 * ECHO_LETTERS, attention_bias=True, rope_parameters=rope, **heads)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     slots = torch.eye(4 * ECHO_LETTERS).split(ECHO_LETTERS)
-    with torch.no_grad():
+    with editing(folder) as model:
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.fill_(1)
@@ -101,7 +120,6 @@ def write_echo(folder):
             attention.v_proj.weight += slots[index].repeat(2, 1) / 3
             attention.o_proj.weight += slots[index + 1].T.repeat(1, 2) / 6
         model.lm_head.weight[FIRST_LETTER : FIRST_LETTER + ECHO_LETTERS] += 2 * slots[2].roll(1, 0)
-    model.save_pretrained(folder)
     return folder
 
 
