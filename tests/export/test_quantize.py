@@ -16,7 +16,7 @@ from export.solvers import hqq, rtn
 from runtime.activations import clear
 from runtime.engine import EagerEngine
 from runtime.errors import CheckFailed
-from runtime.layers import frozen, quantized_weights
+from runtime.layers import frozen, quantized_weights, weighted
 from runtime.model import fork
 from runtime.taps import Role, taps
 from runtime.weights import Grid
@@ -136,21 +136,23 @@ def test_max_effort_gains_from_more_text(trial, monkeypatch):
     )
 
 
-# The embedding is then the only source of error, and the fit is all that can lessen it.
-COARSE_EMBEDDING = {"effort": "quick", "embedding_bits": 4, "pin": ("*_proj=8",)}
+def test_the_ridge_fit_cancels_earlier_errors_in_each_kind_of_layer(trial, monkeypatch):
+    """The embedding is the only coarse table here, so nothing but the fit can lessen the error."""
+    refitted, stream_share = layerwise.refitted, layerwise.STREAM_SHARE
 
+    def kl_fitting(kind):
+        def refit(matrix, fit):
+            is_head = len(matrix) <= 32  # which is solved in bands
+            return refitted(matrix, fit) if kind == ("head" if is_head else "readers") else matrix
 
-def test_the_ridge_fit_of_the_layers_that_read_the_stream_cancels_earlier_errors(trial, kl, monkeypatch):
-    fitted = kl(**COARSE_EMBEDDING)
-    monkeypatch.setattr(layerwise, "refitted", lambda matrix, _fit: matrix)
-    assert fitted < 0.9 * trial.kl(**COARSE_EMBEDDING)
+        monkeypatch.setattr(layerwise, "refitted", refit)
+        monkeypatch.setattr(layerwise, "STREAM_SHARE", stream_share if kind == "writers" else 0.0)
+        return trial.kl(effort="quick", embedding_bits=4, pin=("*_proj=8",))
 
-
-def test_the_ridge_fit_of_the_layers_that_write_to_the_stream_cancels_earlier_errors(trial, monkeypatch):
-    monkeypatch.setattr(layerwise, "refitted", lambda matrix, _fit: matrix)
-    fitted = trial.kl(**COARSE_EMBEDDING)
-    monkeypatch.setattr(layerwise, "STREAM_SHARE", 0.0)
-    assert fitted < 0.9 * trial.kl(**COARSE_EMBEDDING)
+    unfitted = kl_fitting(None)
+    assert kl_fitting("readers") < 0.9 * unfitted
+    assert kl_fitting("writers") < 0.9 * unfitted
+    assert kl_fitting("head") < 0.97 * unfitted
 
 
 def spoil_codes(student):
@@ -171,11 +173,11 @@ def spoil_norm(student):
     student.norm.weight = frozen(student.norm.weight * 1.1)
 
 
-@pytest.mark.parametrize("spoil", [spoil_codes, spoil_scales, spoil_norm])
-def test_distillation_repairs_what_was_spoilt(trial, monkeypatch, spoil):
+@pytest.mark.parametrize(("spoil", "code_speed"), [(spoil_codes, 3), (spoil_scales, 0), (spoil_norm, 0)])
+def test_distillation_repairs_what_was_spoilt(trial, monkeypatch, spoil, code_speed):
     """The teacher lies on the grid, so the student could match it exactly. Higher rates make up for few steps."""
     monkeypatch.setattr(distill, "GAIN_RATE", 15 * distill.GAIN_RATE)
-    monkeypatch.setattr(distill, "CODE_RATE", 3 * distill.CODE_RATE)
+    monkeypatch.setattr(distill, "CODE_RATE", code_speed * distill.CODE_RATE)
     teacher = trial.quantized()
     spoil(student := fork(teacher))
     wanted = {"layers.1.mlp.down_proj": teacher.layers[1].mlp.down_proj.matrix()}
@@ -222,6 +224,15 @@ def test_mixed_precision_spends_its_bytes_where_they_gain_most(trial, kl, monkey
     promotions = mixed.promotions
     monkeypatch.setattr(mixed, "promotions", lambda *given: promotions(*given)[::-1])
     assert trial.kl_of(best) < 0.8 * trial.kl(**options)
+
+
+@pytest.mark.parametrize("costliest", ["layers.0.mlp.up_proj", "layers.1.self_attn.o_proj"])
+def test_the_layer_that_costs_most_is_promoted_first(trial, costliest):
+    decoder, recipe = trial.model.decoder, api.Recipe(quantization_mode="int4")
+    probes = {name: layer.matrix() for name, layer in weighted(decoder).items()}
+    losses = dict.fromkeys(probes, 0.01) | {costliest: 1.0}
+    first, second, *_ = mixed.promotions(decoder, dict.fromkeys(probes, Grid(4)), losses, probes, recipe)
+    assert first.layers == second.layers == [costliest] and (first.grid, second.grid) == (Grid(4, 32), Grid(8))
 
 
 def test_a_side_path_for_spikes_keeps_the_other_channels_fine(tmp_path, monkeypatch):
@@ -289,19 +300,14 @@ def test_layers_too_wide_for_a_full_hessian_are_still_solved_and_ranked(trial, k
 
 def test_a_size_target_counts_the_compiled_graphs(bundle, checkpoint, command, tmp_path):
     smallest = (bundle[0] / "model.pte").stat().st_size
-    flags = [
-        "--max_seq_len",
-        "160",
-        "--prefill_len",
-        "64",
-        "--limit",
-        "1",
-        "--max_kl",
-        "1",
+    flags = (
+        "--max_seq_len=160",
+        "--prefill_len=64",
+        "--limit=1",
+        "--max_kl=1",
         "--no-verify",
-        "--calibration_samples",
-        "16",
-    ]
+        "--calibration_samples=16",
+    )
     target = (smallest + 30_000) / 1e6
     assert command(llama, "--model", checkpoint, *flags, "--target_size", target, "-o", tmp_path)[0] == 0
     assert smallest < (tmp_path / "model.pte").stat().st_size <= smallest + 30_000
