@@ -1,4 +1,7 @@
-"""Weight solvers. Each is one file, and each returns the one quantized weight type."""
+"""Weight solvers, one in each file. A solver chooses a matrix's scales and zero points, and gives the nearest codes.
+
+The codes may then be chosen again by `export.rounding`, and a whole block may be tuned after that.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,17 +12,19 @@ from export.solvers import autoround, gptq, hqq, rtn
 from runtime.layers import SLAB
 from runtime.weights import Grid, QuantizedWeight
 
+WORKING_COPIES = 8  # tensors as large as its rows that a solver may hold at once
+
 
 @dataclass(frozen=True)
 class Solver:
-    # (weight, grid, each input channel's loss per squared error if known) -> scales, zero points and codes
+    # Takes the weight [out, in], its grid and, if known, each input channel's loss per squared error [in].
     solve: Callable[[Tensor, Grid, Tensor | None], QuantizedWeight]
     compensates: bool = False  # rounds with error compensation, even at --effort none
     tune: Callable[..., None] | None = None  # then refines each block as a whole
 
     def __call__(self, weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
-        """Rows are solved apart, so they are taken a few at a time: a search passes over them again and again."""
-        rows = max(1, SLAB[weight.device.type] // 8 // weight.shape[1])
+        """Rows do not depend on each other. A search reads them many times, so it gets as many as stay in cache."""
+        rows = max(1, SLAB[weight.device.type] // WORKING_COPIES // weight.shape[1])
         return QuantizedWeight.stacked([self.solve(part, grid, costs) for part in weight.split(rows)])
 
     @property

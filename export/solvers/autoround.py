@@ -1,6 +1,23 @@
-"""AutoRound (Cheng et al., 2023): signed gradient descent on each block's rounding and clipping.
+"""AutoRound: signed gradient descent on the rounding and the clipping of one decoder block's weights.
 
-The `auto-round` package gives symmetric weights scales of either sign, which the HTP cannot store.
+Objective. Bring the quantized block's outputs y close to the float model's, y*:
+
+    minimise    the sum over tokens of |y - y*|^2 / |y*|^2
+
+    weight = (round(w / (scale * stretch) + nudge + zero point) - zero point) * scale * stretch
+
+    w        [out, groups, group size]  the unrounded weights; fixed
+    nudge    [out, groups, group size]  from -0.5 to 0.5: decides whether a weight rounds up or down; trained
+    stretch  [out, groups]              from 0.5 to 1.5: a factor on the scale, which decides what is clipped; trained
+
+The next norm divides each token by its length, and so does this loss; otherwise the attention sink would be all of it.
+Each step moves every parameter by the learning rate, against the sign of its gradient. The rate falls linearly to zero,
+so at the default of 1 / iterations a parameter can just reach its bound.
+
+The `auto-round` package is not used, because it gives symmetric weights scales of either sign, which the HTP cannot
+store.
+
+Paper: Cheng et al., "Optimize Weight Rounding via Signed Gradient Descent for the Quantization of LLMs" (2023).
 """
 
 import torch
@@ -8,56 +25,70 @@ from torch import Tensor
 
 from export.precision import fast_dtype, fast_layers
 from export.recipe import Recipe
-from export.trainable import Trainable, attach
+from export.trainable import UNDER_HALF, Trainable, attach
 from runtime import ranks
 from runtime.decoder import Block, View
 from runtime.layers import Weighted
 
-BATCH = 4
+BATCH = 4  # samples in a step
+NUDGE_BOUNDS = -0.5, 0.5
+STRETCH_BOUNDS = 0.5, 1.5
 
 
 class Rounding(Trainable):
-    """The weight stays put while its step changes, and `latent` nudges it by at most half a step."""
+    """A trainable weight whose latent codes are no parameter: they follow from `nudge` and `stretch`."""
 
-    def __init__(self, layer: Weighted, wanted: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Weighted, unrounded: Tensor, dtype: torch.dtype) -> None:
         assert layer.quantized
-        super().__init__(layer.quantized, wanted, dtype)
-        self.exact = self.latent.detach() - (0 if self.zeros is None else self.zeros)
-        self.nudge = torch.nn.Parameter(torch.zeros_like(self.exact))
+        super().__init__(layer.quantized, unrounded, dtype)
+        self.in_steps = self.latent.detach() - self.offset  # w / scale
+        self.nudge = torch.nn.Parameter(torch.zeros_like(self.in_steps))
         del self.latent
 
-    def place(self) -> None:
-        moved = self.exact / self.stretch[..., None] + self.nudge + (0 if self.zeros is None else self.zeros)
-        self.latent = moved.clamp(self.grid.low - 0.499, self.grid.high + 0.499)  # type: ignore[assignment]
+    def update_latent(self) -> None:
+        moved = self.in_steps / self.stretch[..., None] + self.nudge + self.offset
+        self.latent = moved.clamp(self.grid.low - UNDER_HALF, self.grid.high + UNDER_HALF)  # type: ignore[assignment]
+
+
+def signed_step(parameter: Tensor, rate: float, bounds: tuple[float, float]) -> None:
+    assert parameter.grad is not None
+    parameter.data.sub_(parameter.grad.sign_(), alpha=rate).clamp_(*bounds)
+    parameter.grad = None
 
 
 def tune(
-    block: Block, wanted: dict[Weighted, Tensor], inputs: Tensor, targets: Tensor, view: View, recipe: Recipe
+    block: Block, unrounded: dict[Weighted, Tensor], inputs: Tensor, targets: Tensor, view: View, recipe: Recipe
 ) -> None:
-    """Bring the block's outputs closer to `targets`. `wanted` holds the values that each layer's codes round."""
-    roundings = {layer: Rounding(layer, matrix, fast_dtype(inputs.device)) for layer, matrix in wanted.items()}
+    """Quantize the block's layers again, so that it takes `inputs` closer to `targets`, both [samples, length, dim].
+
+    `unrounded` holds the values that each layer's codes round. A collective: each rank has its share of the samples.
+    """
+    roundings = {layer: Rounding(layer, matrix, fast_dtype(inputs.device)) for layer, matrix in unrounded.items()}
     for layer, rounding in roundings.items():
         attach(layer, rounding)
-    rates = [1 / recipe.iterations if rate is None else rate for rate in (recipe.rounding_lr, recipe.scale_lr)]
-    generator, count = torch.Generator().manual_seed(recipe.seed), sum(ranks.gathered(len(inputs)))
+    nudge_rate = 1 / recipe.iterations if recipe.rounding_lr is None else recipe.rounding_lr
+    stretch_rate = 1 / recipe.iterations if recipe.scale_lr is None else recipe.scale_lr
+    generator = torch.Generator().manual_seed(recipe.seed)
+    sample_count = sum(ranks.gathered(len(inputs)))
+
     for step in range(recipe.iterations):
-        drawn = torch.randperm(count, generator=generator)[:BATCH]
-        rows = drawn[drawn % ranks.world() == ranks.rank()] // ranks.world()
+        # All ranks draw the same batch. Samples were dealt to them in turn, and each takes those that it holds.
+        batch = torch.randperm(sample_count, generator=generator)[:BATCH]
+        held = batch[batch % ranks.world() == ranks.rank()] // ranks.world()
         with torch.enable_grad():
             for rounding in roundings.values():
-                rounding.place()
-            if len(rows):
+                rounding.update_latent()
+            if len(held):
                 with fast_layers(inputs.device):
-                    error = block(inputs[rows], view) - targets[rows]
-                # The next norm divides by each token's size, and so does this loss; else the sink would be all of it.
-                (error.square().sum(-1) / targets[rows].square().sum(-1).clamp_min(1e-12)).sum().backward()
+                    error = block(inputs[held], view) - targets[held]
+                relative = error.square().sum(-1) / targets[held].square().sum(-1).clamp_min(1e-12)
+                relative.sum().backward()
         ranks.sum_gradients(part for rounding in roundings.values() for part in (rounding.nudge, rounding.stretch))
         decay = 1 - step / recipe.iterations
         for rounding in roundings.values():
-            for parameter, rate, centre in zip((rounding.nudge, rounding.stretch), rates, (0, 1), strict=True):
-                assert parameter.grad is not None
-                parameter.data.sub_(parameter.grad.sign_(), alpha=rate * decay).clamp_(centre - 0.5, centre + 0.5)
-                parameter.grad = None
+            signed_step(rounding.nudge, nudge_rate * decay, NUDGE_BOUNDS)
+            signed_step(rounding.stretch, stretch_rate * decay, STRETCH_BOUNDS)
+
     for layer, rounding in roundings.items():
-        rounding.place()
+        rounding.update_latent()
         layer.quantize(rounding.result())

@@ -1,8 +1,25 @@
-"""Half-quadratic quantization (Badri and Shaji, 2023), which needs no data.
+"""Half-quadratic quantization (HQQ), which needs no data.
 
-It splits the rounding error into a sparse part, which a shrinkage finds, and a small dense part, which
-least squares minimises. The `hqq` package moves the zero point to do that. The HTP takes no zero
-point, so on a symmetric grid the same two updates move the step instead.
+Objective. For each group of weights w, minimise the p-norm of the rounding error, with p below 1, so that a few clipped
+outliers count for little. Half-quadratic splitting gives the outliers' errors a variable e of their own:
+
+    minimise    |e|_p^p  +  beta / 2 * sum over k of c[k] * (w[k] / s - code[k] - e[k])^2
+
+    w     [group size]  the group's weights
+    s                   its scale, so that w / s, and every error here, is in steps of the grid
+    code  [group size]  round(w / s), clipped to the grid
+    e     [group size]  the sparse part of the error
+    c     [group size]  each weight's cost: from the layer's Hessian if that is known, or else guessed
+
+Two updates alternate, while beta grows by a factor of kappa:
+
+1. e = shrink(w / s - code), a soft threshold that keeps only large errors. It takes no account of c.
+2. The grid is fitted by least squares to the weights less e.
+
+The paper, and the `hqq` package, fit the zero point in the second update. A grid with zero points gets just that. The
+phones' kernels take no zero point, so on a symmetric grid the second update fits the scale, from a searched start.
+
+Paper: Badri and Shaji, "Half-Quadratic Quantization of Large Machine Learning Models" (2023).
 """
 
 import torch
@@ -12,37 +29,59 @@ from export.solvers.gptq import search
 from export.solvers.rtn import covering
 from runtime.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 
-LP_NORM, KAPPA = 0.7, 1.01  # the package's
-BETA = 0.5  # errors are in steps here; the sparse part takes those of about two steps or more
-ITERATIONS = 3  # from a searched step, later ones change nothing that can be measured
+LP_NORM = 0.7  # p, as in the package
+KAPPA = 1.01  # as in the package
+BETA = 0.5  # the sparse part then takes errors of about two steps or more
+ITERATIONS = 3  # from a searched scale, later ones change nothing that can be measured
 
 
 def guessed_costs(groups: Tensor, grid: Grid) -> Tensor | float:
-    """A row's largest weights tend to meet large inputs. At equal costs, a step for the whole row clips them."""
+    """Costs without data, 1 + |w| / rms(w), for a 4-bit grid with one scale for a whole row.
+
+    A row's largest weights tend to meet large inputs, and at equal costs such a grid would clip them.
+    """
     if grid.group_size or grid.bits > 4:
         return 1.0
-    return 1 + groups.abs() / groups.square().mean(-1, keepdim=True).sqrt().clamp_min(SMALLEST_SCALE)
+    rms = groups.square().mean(-1, keepdim=True).sqrt().clamp_min(SMALLEST_SCALE)
+    return 1 + groups.abs() / rms
+
+
+def fit_zero_points(groups: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The covering scales [out, groups], and the package's zero points, rounded to the integers that are stored."""
+    from hqq.core.optimize import optimize_weights_proximal
+
+    scales, zeros = covering(groups, grid)
+    assert zeros is not None
+    # The package takes a group in each row, the scales' inverses, and codes that count from 0.
+    unsigned_zeros = zeros.view(-1, 1) - float(grid.low)
+    code_range = [0, grid.high - grid.low]
+    _, _, fitted = optimize_weights_proximal(
+        groups.flatten(0, 1), 1 / scales.view(-1, 1), unsigned_zeros, code_range, axis=1, device=groups.device
+    )
+    return scales, (fitted.view_as(scales) + grid.low).round().clamp(grid.low, grid.high).char()
+
+
+def fit_scales(groups: Tensor, grid: Grid, costs: Tensor | float) -> Tensor:
+    """Scales [out, groups] on a symmetric grid, for weights [out, groups, group size]."""
+    from hqq.core.optimize import shrink_lp_op
+
+    scales, _ = search(groups, grid, costs)
+    if grid.bits > 4:  # nothing is clipped, so no error is sparse
+        return scales
+    for iteration in range(ITERATIONS):
+        in_steps = groups / scales[..., None]
+        codes = in_steps.round().clamp_(grid.low, grid.high)
+        sparse = shrink_lp_op(in_steps - codes, BETA * KAPPA**iteration, LP_NORM)
+        # The factor r that minimises the sum of c * (in_steps - sparse - r * code)^2. Codes of zero give 0 / 0.
+        weighted_codes = codes * costs
+        factor = ((in_steps - sparse) * weighted_codes).sum(-1) / (codes * weighted_codes).sum(-1)
+        scales = (scales * torch.nan_to_num(factor, 1.0)).clamp_min(SMALLEST_SCALE)
+    return scales
 
 
 def solve(weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
-    from hqq.core.optimize import optimize_weights_proximal, shrink_lp_op
-
     groups = grid.grouped(weight)
     if not grid.symmetric:
-        scales, zeros = covering(groups, grid)
-        assert zeros is not None
-        flat, offset, span = groups.flatten(0, 1), zeros.view(-1, 1) - float(grid.low), [0, grid.high - grid.low]
-        _, _, solved = optimize_weights_proximal(flat, 1 / scales.view(-1, 1), offset, span, 1, weight.device)
-        zeros = (solved.view_as(scales) + grid.low).round().clamp(grid.low, grid.high).char()  # stored as integers
-        return QuantizedWeight.nearest(weight, grid, scales, zeros)
-
-    weights = guessed_costs(groups, grid) if costs is None else grid.grouped(costs[None])
-    scales, _ = search(groups, grid, weights)
-    for iteration in range(ITERATIONS if grid.bits <= 4 else 0):  # at 8 bits nothing is clipped, so nothing is sparse
-        exact = groups / scales[..., None]
-        codes = exact.round().clamp_(grid.low, grid.high)
-        dense = exact - shrink_lp_op(exact - codes, BETA * KAPPA**iteration, LP_NORM)
-        weighted = codes * weights
-        ratio = (dense * weighted).sum(-1) / (codes * weighted).sum(-1)
-        scales = (scales * torch.nan_to_num(ratio, 1.0)).clamp_min(SMALLEST_SCALE)
+        return QuantizedWeight.nearest(weight, grid, *fit_zero_points(groups, grid))
+    scales = fit_scales(groups, grid, guessed_costs(groups, grid) if costs is None else grid.grouped(costs[None]))
     return QuantizedWeight.nearest(weight, grid, grid.snap(scales))
