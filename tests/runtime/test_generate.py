@@ -120,6 +120,18 @@ def test_beam_search_is_that_of_transformers(model, reference, seed, width, limi
         assert list(generate(engine, tokenizer, prompt[0].tolist(), limit, Decoding(beams=width))) == theirs
 
 
+def test_beam_search_is_that_of_transformers_when_a_token_has_no_row(folder, tmp_path, command):
+    source, words = shutil.copytree(folder, tmp_path / "source"), tiny.byte_tokenizer()
+    words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    words.save_pretrained(source)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(source)
+    for prompt in ("Once", "We go"):
+        ids = words(prompt, return_tensors="pt").input_ids
+        expected = reference.generate(ids, max_new_tokens=6, num_beams=3, pad_token_id=1)[0, ids.shape[1] :]
+        text = command(cli, source, "--prompt", prompt, "--num_beams", 3, "--max_new_tokens", 6)[1]
+        assert text == words.decode(expected, skip_special_tokens=True) + "\n"
+
+
 @given(
     seed=st.integers(0, 999),
     temperature=st.floats(0.2, 3),
