@@ -13,6 +13,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from backends.target import Constant
+from runtime.forward import cache_name
 
 TYPES = {"uint8": "BYTE", "int8": "CHAR", "uint16": "UINT16", "int32": "INT", "int64": "LONG"}
 TYPES |= {"float16": "HALF", "float32": "FLOAT", "bool": "BOOL"}
@@ -96,7 +97,17 @@ class Method:
             self.move(following, index)
             self.steps.append(schema.JumpFalseCall(self.scalar(False), top))
 
+    def name_caches(self) -> None:
+        """Lets verification reach them. A cache is a tensor of fixed shape that `update_cache` writes into."""
+        calls = (step for step in self.steps if isinstance(step, schema.KernelCall))
+        written = {call.args[1] for call in calls if self.operators[call.op_index].name == "llama::update_cache"}
+        tensors = (self.values[index].val for index in sorted(written))
+        caches = (tensor for tensor in tensors if tensor.shape_dynamism == schema.TensorShapeDynamism.STATIC)
+        for index, cache in enumerate(caches):
+            cache.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=cache_name(index))
+
     def finish(self, inputs: list[int], outputs: list[int]) -> None:
+        self.name_caches()
         chain = schema.Chain(inputs, outputs, [schema.Instruction(step) for step in self.steps], None)
         arenas, trees = [0, self.memory] if self.memory else [0], schema.ContainerMetadata("", "")
         parts = self.values, inputs, outputs, [chain], self.operators, self.delegates, arenas

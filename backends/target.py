@@ -31,7 +31,7 @@ class Target(Protocol):
         """Refuse, before any work, a model that could not be lowered on these grids."""
 
     def chunk(self, context: int) -> int | None:
-        """The tokens in a prefill call; None if any number will do."""
+        """The most tokens in a prefill call, which a sliding window may lower; None if any number will do."""
 
     def build(self, model: Model) -> object:
         """Trace the model and build its graphs, without compiling them."""

@@ -2,8 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Self
 
 import torch
@@ -18,6 +18,7 @@ from runtime.layers import DENSE_BYTES, Linear, dense_bytes, densify
 from runtime.model import fork
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
+SCORES = 2**26  # the most attention scores in one piece of a text that fills a long context
 EMULATOR = "on the emulator, which is far slower than a phone"
 
 # Takes each new branch's parent among the last call's branches, and its token. Gives logits [branches, vocabulary].
@@ -59,6 +60,17 @@ class Engine(ABC):
     def rewind(self, position: int = 0) -> None:
         """Forget all but the first `position` tokens."""
         self.position, self.held = position, self.held[:position]
+
+    def seek(self, position: int, source: "EagerEngine") -> None:
+        """Go back, or on, to a position in the text that `source` has read."""
+        if position <= self.position:
+            self.rewind(position)
+        else:
+            self.fill(position, source)
+
+    def fill(self, end: int, source: "EagerEngine") -> None:
+        """Cache the text of `source` up to `end`. A slow engine copies its entries instead of computing them."""
+        self.read(source.held[self.position : end])
 
     def reuse(self, sequence: Sequence[int]) -> Sequence[int]:
         """Keep the start that the cache shares with `sequence`. Returns the rest, which has at least its last token."""
@@ -110,6 +122,14 @@ class Engine(ABC):
         self.close()
 
 
+class ProgramEngine(Engine):
+    """Runs a compiled program."""
+
+    @abstractmethod
+    def disturbed(self, layers: Sequence[int], slots: range) -> AbstractContextManager[None]:
+        """Inside, these cache entries hold large wrong values, which change the logits of any call that sees them."""
+
+
 class EagerEngine(Engine):
     copies = 1  # of the sequence, computed side by side, to time a batch
 
@@ -137,10 +157,26 @@ class EagerEngine(Engine):
 
     @torch.no_grad()
     def compute(self, tokens: Sequence[int], wanted: slice) -> Tensor:
+        return self.decoder.logits(self.hidden(tokens)[:, wanted])[0]
+
+    @torch.no_grad()
+    def hidden(self, tokens: Sequence[int]) -> Tensor:
         for cache in self.caches:
             cache.length = self.position
         ids = torch.tensor([tokens] * self.copies, device=self.device)
-        return self.decoder.logits(self.decoder.hidden(ids, self.position, self.caches)[:, wanted])[0]
+        return self.decoder.hidden(ids, self.position, self.caches)
+
+    def hidden_states(self, tokens: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """Feed any number of tokens in bounded memory. Gives each piece's position, and its states before the head."""
+        length = max(min(PIECE, SCORES // (self.decoder.config.n_heads * self.context)), 1)
+        for at in range(0, len(tokens), length):
+            start = self.position
+            yield start, self.advance(self.hidden, tokens[at : at + length])[0]
+
+    def take_in(self, tokens: Sequence[int]) -> None:
+        """Feed any number of tokens, only for their cache entries."""
+        for _ in self.hidden_states(tokens):
+            pass
 
     def branch(self) -> Branches:
         caches = [cache.select([0], self.position) for cache in self.caches]

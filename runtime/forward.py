@@ -11,5 +11,10 @@ FORWARD_FROM = "forward_from"
 DRAFT = 16  # for up to this many tokens, they give bit for bit what one call for each would
 
 
+def cache_name(index: int) -> str:
+    """By which an XNNPACK method gives one of its caches. Layer i has keys 2i and values 2i + 1."""
+    return f"cache_{index}"
+
+
 def constant(program: Any, name: str) -> Any:
     return program.load_method(name).execute([])[0]

@@ -10,7 +10,7 @@ PHONE_PTE, EMULATOR_PTE = "model.pte", "emulator.pte"
 class Twin:
     """What `model.pte` was shown to share with `emulator.pte`, which ran in its place."""
 
-    identical: bool  # byte for byte; the other fields are then not needed
+    identical: bool  # byte for byte; the weights are then not compared
     contexts: int = 0  # opened with QNN, and found to have the twin's graphs, ports and encodings
     weight_bytes: int = 0  # of the twin's packed weights, all found in those contexts; 0 if they could not be located
     as_compiled: bool = False  # each context has the digest that it had when the compiler returned it
@@ -29,7 +29,8 @@ class Verification:
     cause: str | None = None  # of a failure, where one was found
     context: int | None = None
     last_position: int | None = None  # that every method reached
-    window_edges: list[int] | None = None  # crossed by every method: the first position that cannot see position 0
+    window_edges: list[int] | None = None  # that were tried: each is the first position that cannot see position 0
+    wrong_window: str | None = None  # where a call saw further back than the window, or less far
     twin: Twin | None = None
     damage: str | None = None  # why a file could not be run, or is not what it should be
     sha256: dict[str, str] = field(default_factory=dict)  # of each `.pte` as it was verified, by its name
@@ -46,7 +47,7 @@ class Verification:
                 f"The compiled program does not match the eager model: KL {self.kl[part]:.4f} in {part}, "
                 f"where {self.tolerance} is allowed.\n{self.cause or ''}".strip()
             )
-        return reasons
+        return [*reasons, self.wrong_window] if self.wrong_window else reasons
 
     def gaps(self) -> list[str]:
         """What ships and was not shown to be right."""

@@ -1,7 +1,8 @@
 """The engine for an XNNPACK `.pte`, on this machine's CPU."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.engine import Engine
-from runtime.errors import Refusal
-from runtime.forward import DRAFT, FORWARD, FORWARD_FROM, constant
+from runtime.engine import ProgramEngine
+from runtime.errors import HalfbyteError, Refusal
+from runtime.forward import DRAFT, FORWARD, FORWARD_FROM, cache_name, constant
+
+DISTURBANCE = -64.0  # a power of two, so that dividing by it restores every bit
 
 
 @cache
@@ -37,16 +40,43 @@ def executorch_runtime() -> Any:
     return Runtime.get()
 
 
-class XnnpackEngine(Engine):
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise HalfbyteError(f"ExecuTorch's runtime says: {error}") from error
+
+
+class MethodEngine(ProgramEngine):
+    """One method of the file, with its own cache."""
+
+    @reporting_errors()
+    def __init__(self, path: Path, name: str) -> None:
+        self.program = executorch_runtime().load_program(path)
+        self.method = self.program.load_method(name)
+        self.context = constant(self.program, "get_max_context_len")
+
+    @contextmanager
+    def disturbed(self, layers: Sequence[int], slots: range) -> Iterator[None]:
+        names = [cache_name(index) for layer in layers for index in (2 * layer, 2 * layer + 1)]
+        entries = [self.method._method.get_attribute(name)[:, slots.start : slots.stop] for name in names]
+        for view in entries:
+            view.mul_(DISTURBANCE)
+        yield
+        for view in entries:
+            view.div_(DISTURBANCE)
+
+
+class XnnpackEngine(MethodEngine):
     label = "through XNNPACK on this CPU"
     draft_cost, longest_draft = 0.3, DRAFT - 1
 
     def __init__(self, path: Path) -> None:
-        self.program = executorch_runtime().load_program(path)
-        self.method = self.program.load_method(FORWARD_FROM)
-        self.context = constant(self.program, "get_max_context_len")
+        super().__init__(path, FORWARD_FROM)
         self.rows: int = self.method.metadata.output_tensor_meta(0).sizes()[1]
 
+    @reporting_errors()
     def call(self, tokens: Sequence[int], start: int, skipped: int) -> Tensor:
         return self.method.execute([torch.tensor([tokens]), torch.tensor([start]), torch.tensor([skipped])])[0][0]
 
@@ -60,12 +90,16 @@ class XnnpackEngine(Engine):
         return self.call(tokens, self.position, len(tokens) - 1)[0]
 
 
-class StockEngine(Engine):
+class StockEngine(MethodEngine):
     """The method that stock runners call. Of each call's logits, it gives only the last row."""
 
     def __init__(self, path: Path) -> None:
-        self.program = executorch_runtime().load_program(path)
-        self.method, self.context = self.program.load_method(FORWARD), constant(self.program, "get_max_context_len")
+        super().__init__(path, FORWARD)
 
+    def read(self, tokens: Sequence[int]) -> Tensor:
+        """In one call, as those runners give a prompt."""
+        return self.advance(self.run_last, tokens)
+
+    @reporting_errors()
     def run(self, tokens: Sequence[int]) -> Tensor:
         return self.method.execute([torch.tensor([tokens]), torch.tensor([self.position])])[0][0]

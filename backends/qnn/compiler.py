@@ -3,6 +3,7 @@
 Every private ExecuTorch name that the QNN backend uses is in this file.
 """
 
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -107,10 +108,12 @@ def options(soc: str, shared: bool, log_level: Any) -> bytes:
     )
     backend = qc_schema.QnnExecuTorchBackendOptions(qc_schema.QnnExecuTorchBackendType.kHtpBackend, htp)
     chip = qc_schema._soc_info_table[qc_schema.QcomChipset[soc]]
-    return option_to_flatbuffer(qc_schema.QnnExecuTorchOptions(chip, backend, log_level=log_level))
+    # With shared_buffer, the runtime registers a caller's RPC memory with the HTP. It still copies any other buffer.
+    return option_to_flatbuffer(qc_schema.QnnExecuTorchOptions(chip, backend, log_level=log_level, shared_buffer=True))
 
 
-def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool) -> None:
+def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool) -> str:
+    """Returns the SHA-256 of the context as the compiler gave it."""
     manager = qnn.QnnManager(options(soc, shared, LogLevel.kLogLevelInfo))  # this level prints the DDR summary
     if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
         raise HalfbyteError(f"QNN could not start its HTP backend for {soc}.")
@@ -124,6 +127,7 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
         raise HalfbyteError(f"The HTP compiler accepted each op, but could not compile the graph for {soc}.")
     path.write_bytes(context)
     manager.Destroy()
+    return hashlib.sha256(context).hexdigest()
 
 
 def write_pte(path: Path, program: Program, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:

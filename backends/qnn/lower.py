@@ -27,6 +27,7 @@ LARGE = 2**22
 class Compiled:
     qnn_version: str
     traffic: dict[str, dict[str, int]]  # for each method, the compiler's estimate of bytes moved in one call
+    digests: list[str]  # the SHA-256 of each context, as the compiler returned it
 
 
 def build_program(model: Model, prefill: int, shards: list[range] | None = None) -> Program:
@@ -82,6 +83,7 @@ class Compiler(QnnProcess):
         version, methods = self.version, list(program.graphs)
         traffic = {method: Counter(floor=floor(graph)) for method, graph in program.graphs.items()}
         calls: dict[str, list[tuple[Graph, Path]]] = {method: [] for method in methods}
+        digests = []
         with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".contexts-") as folder:
             for stages, together in product(program.shards, [methods] if shared_weights else [[m] for m in methods]):
                 parts = {method: program.graphs[method].part(stages) for method in together}
@@ -90,7 +92,7 @@ class Compiler(QnnProcess):
                 for data in (tensor.data for op in parts[together[0]].ops for tensor in op.inputs):
                     if data is not None and data.nbytes >= LARGE:  # the child has its own copy now
                         page_out(data.ctypes.data, data.nbytes)
-                self.result()
+                digests.append(self.result())
                 self.call("runtime.heap:release_freed_memory")
                 for method, summary in zip(
                     parts, self.output()[seen:].split("DDR bandwidth summary")[1:], strict=False
@@ -100,7 +102,7 @@ class Compiler(QnnProcess):
                     calls[method].append((part.hollow(), context))
             hollow = replace(program, graphs={method: graph.hollow() for method, graph in program.graphs.items()})
             self.call("backends.qnn.compiler:write_pte", path.resolve(), hollow, calls, soc, shared_weights)
-        return Compiled(version, {method: dict(counts) for method, counts in traffic.items()})
+        return Compiled(version, {method: dict(counts) for method, counts in traffic.items()}, digests)
 
 
 def compile_program(program: Program, soc: str, path: Path, shared_weights: bool = False) -> Compiled:

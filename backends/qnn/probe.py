@@ -38,14 +38,6 @@ def first_divergence(model: Model, program: Program, soc: Soc, tokens: list[int]
         method: replace(graph, outputs=[*graph.outputs, *(graph.taps[name] for name in named)])
         for method, graph in program.graphs.items()
     }
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "probed.pte"
-        compile_program(replace(program, graphs=graphs), soc.model, path)
-        with QnnEngine(path) as engine:
-            runs = []
-            for start, end in calls:
-                engine.rewind(start)
-                runs.append((start, engine.feed(tokens[start:end]), engine.probes))
     errors = dict.fromkeys([*named.values(), "the head"], 0.0)
 
     def compare(place: str, theirs: Tensor, ours: Tensor) -> Tensor:
@@ -54,17 +46,23 @@ def first_divergence(model: Model, program: Program, soc: Soc, tokens: list[int]
         return theirs.to(ours.device)
 
     eager, vocabulary = EagerEngine(model.decoder), len(model.tokenizer)
-    for start, logits, probes in runs:
-        watchers = {}
-        for (name, place), codes in zip(named.items(), probes, strict=True):
-            encoding = all_taps[name].encoding
-            assert encoding
-            values = (torch.from_numpy(codes.astype(np.float32)) - encoding.zero) * encoding.scale
-            watchers[all_taps[name]] = partial(compare, place, values)
-        eager.rewind(start)
-        with watching(watchers):
-            expected = eager.feed(tokens[start : start + len(logits)])
-        compare("the head", logits[:, :vocabulary], expected[:, :vocabulary])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "probed.pte"
+        compile_program(replace(program, graphs=graphs), soc.model, path)
+        with QnnEngine(path) as engine:
+            for start, end in calls:
+                eager.take_in(tokens[eager.position : start])  # what the calls leave out
+                eager.rewind(start)
+                engine.seek(start, eager)
+                logits, watchers = engine.feed(tokens[start:end]), {}
+                for (name, place), codes in zip(named.items(), engine.probes, strict=True):
+                    encoding = all_taps[name].encoding
+                    assert encoding
+                    values = (torch.from_numpy(codes.astype(np.float32)) - encoding.zero) * encoding.scale
+                    watchers[all_taps[name]] = partial(compare, place, values)
+                with watching(watchers):
+                    expected = eager.feed(tokens[start:end])
+                compare("the head", logits[:, :vocabulary], expected[:, :vocabulary])
     for place, error in errors.items():
         if error > SOUND:
             return f"They first part in {place}, by {error:.1%}."

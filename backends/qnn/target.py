@@ -48,7 +48,7 @@ class QnnTarget:
 
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
-        self.chunk(decoder.context)
+        self.prefill_length(decoder)
         sizes = layer_sizes(decoder, grids)
         if len(shards := choose_shards(sizes, self.shards)) > 1 and not self.shards:
             note(f"This model takes about {sum(sizes) / 2**30:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
@@ -59,12 +59,23 @@ class QnnTarget:
             raise Refusal(f"--prefill_len may be at most half the context, which is {context // 2}.")
         return length
 
+    def prefill_length(self, decoder: Decoder) -> int:
+        """Qualcomm's runner hides only cached tokens behind a window, never those of the same call."""
+        length = self.chunk(decoder.context)
+        window = decoder.config.window if any(decoder.config.windowed) else None
+        if window and self.prefill and self.prefill > window:
+            raise Refusal(
+                f"--prefill_len may be at most the model's sliding window, which is {window}: "
+                "Qualcomm's runner would let a longer call see past it."
+            )
+        return min(length, window or length)
+
     def build(self, model: Model) -> Program:
         shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
-        return build_program(model, self.chunk(model.decoder.context), shards)
+        return build_program(model, self.prefill_length(model.decoder), shards)
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
-        soc, context = self.soc, model.decoder.context
+        soc, context, prefill = self.soc, model.decoder.context, self.prefill_length(model.decoder)
         phone_file, host_file = folder / bundle.PHONE_PTE, folder / bundle.EMULATOR_PTE
         shared, size = soc.shares_weights and not self.inplace, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
         files = {phone_file: shared} | ({host_file: False} if for_host and shared else {})
@@ -84,11 +95,12 @@ class QnnTarget:
             "htp": soc.htp,
             "qnn_version": compiled.qnn_version,
             "kv_cache": "inplace" if self.inplace else "concat",
-            "prefill_len": self.chunk(context),
-            "longest_prompt": context - self.chunk(context),
+            "prefill_len": prefill,
+            "longest_prompt": context - prefill,
             "shards": [len(shard) for shard in program.shards],
             "predicted_bytes": round(size * (1 if shared else len(program.graphs))),
             "ops_sha256": fingerprint,
+            "context_sha256": compiled.digests,
             "traffic": compiled.traffic,
         }
 

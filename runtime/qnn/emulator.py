@@ -10,17 +10,33 @@ from executorch.runtime import Runtime
 
 from runtime.forward import FORWARD, constant
 from runtime.qnn.contract import ATTEND, DECODE, PREFILL
+from runtime.qnn.exposed import DTYPES, expose_caches
 
 
 class InPlace:
     chunk, logits_encoding = 1, (1.0, 0)
 
-    def __init__(self, program: Any) -> None:
-        self.program, self.method = program, program.load_method(FORWARD)
+    def __init__(self, path: Path, program: Any) -> None:
+        self.path, self.program, self.method = path, program, program.load_method(FORWARD)
         self.context = constant(program, "get_max_context_len")
+        self.caches: list[np.ndarray] = []  # none while the delegate keeps them
 
     def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
-        return [output.numpy() for output in self.method.execute([torch.tensor([tokens]), torch.tensor([start])])]
+        inputs = [torch.tensor([tokens]), torch.tensor([start]), *map(torch.from_numpy, self.caches)]
+        return [output.numpy() for output in self.method.execute(inputs)]
+
+    def open_cache(self) -> bool:
+        """Go on in a copy of the program whose cache is ours. What the delegate's own cache held is lost."""
+        if self.caches:
+            return True
+        del self.method, self.program  # else ExecuTorch would take the copy's contexts for those already loaded
+        copy = Path("exposed.pte")  # in the process's own temporary folder
+        self.caches = [np.zeros(port.shape, DTYPES[port.data_type]) for port in expose_caches(self.path, copy)]
+        self.keys, self.values = self.caches[0::2], self.caches[1::2]
+        self.program = Runtime.get().load_program(copy)
+        self.method = self.program.load_method(FORWARD)
+        copy.unlink()
+        return False
 
 
 class Concat:
@@ -34,6 +50,9 @@ class Concat:
         self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
         self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
+
+    def open_cache(self) -> bool:
+        return True
 
     def constant(self, name: str) -> Any:
         return constant(self.program, f"get_{name}")
@@ -64,7 +83,7 @@ class Concat:
 @cache
 def load(path: Path) -> InPlace | Concat:
     program = Runtime.get().load_program(path)
-    return InPlace(program) if FORWARD in program.method_names else Concat(program)
+    return InPlace(path, program) if FORWARD in program.method_names else Concat(program)
 
 
 def describe(path: Path) -> tuple[int, int, float, int]:
@@ -76,3 +95,23 @@ def describe(path: Path) -> tuple[int, int, float, int]:
 
 def step(path: Path, tokens: list[int], start: int) -> list[np.ndarray]:
     return load(path).step(tokens, start)
+
+
+def open_cache(path: Path) -> bool:
+    """Make ready for `write_cache`. Says whether the cache still holds its entries."""
+    return load(path).open_cache()
+
+
+def write_cache(path: Path, layer: int, start: int, keys: np.ndarray, values: np.ndarray) -> None:
+    """Codes for N positions: keys [1, K, D, N] and values [1, K, N, D]."""
+    emulator, end = load(path), start + keys.shape[-1]
+    emulator.keys[layer][..., start:end] = keys
+    emulator.values[layer][..., start:end, :] = values
+
+
+def flip_cache(path: Path, layers: list[int], slots: range) -> None:
+    """Move each code in these slots by half of its range. Doing so again restores them."""
+    emulator, chosen = load(path), slice(slots.start, slots.stop)
+    for layer in layers:
+        for codes in (emulator.keys[layer][..., chosen], emulator.values[layer][..., chosen, :]):
+            codes ^= 1 << (8 * codes.itemsize - 1)

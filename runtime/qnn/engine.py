@@ -1,17 +1,26 @@
 """The engine for a QNN `.pte`, on the HTP emulator."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.engine import EMULATOR, Engine
+from runtime.engine import EMULATOR, EagerEngine, ProgramEngine
 from runtime.qnn.process import QnnProcess
+from runtime.taps import Tap
+from runtime.verification import Twin
 
 
-class QnnEngine(Engine):
+def codes(entries: Tensor, tap: Tap) -> np.ndarray:
+    """What the HTP stores for values that this tap has rounded."""
+    assert tap.encoding
+    return (tap.encoding.steps(entries.float()) + tap.encoding.zero).cpu().numpy().astype(f"uint{tap.encoding.bits}")
+
+
+class QnnEngine(ProgramEngine):
     label = EMULATOR
     probes: list[np.ndarray]  # what the last run gave beyond its contract, in a file built to be looked into
 
@@ -36,6 +45,27 @@ class QnnEngine(Engine):
             done += len(piece)
         logits, *self.probes = (np.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
         return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
+
+    def fill(self, end: int, source: EagerEngine) -> None:
+        kept = self.process.call("runtime.qnn.emulator:open_cache", self.path)
+        start = self.position if kept else 0
+        for layer, (block, cache) in enumerate(zip(source.decoder.blocks, source.caches, strict=True)):
+            keys = codes(cache.keys[:, :, start:end].mT, block.self_attn.key)
+            values = codes(cache.values[:, :, start:end], block.self_attn.value)
+            self.process.call("runtime.qnn.emulator:write_cache", self.path, layer, start, keys, values)
+        self.position, self.held = end, source.held[:end]
+
+    @contextmanager
+    def disturbed(self, layers: Sequence[int], slots: range) -> Iterator[None]:
+        """An in-place cache can be reached only after a `fill`."""
+        self.process.call("runtime.qnn.emulator:flip_cache", self.path, layers, slots)
+        yield
+        self.process.call("runtime.qnn.emulator:flip_cache", self.path, layers, slots)
+
+    def compare(self, phone_file: Path, soc: str, digests: Collection[str] | None, identical: bool) -> Twin:
+        """Open the phone's file, and compare it with this one, which is then unloaded."""
+        self.process.call("runtime.qnn.emulator:load.cache_clear")
+        return self.process.call("runtime.qnn.twin:compare", phone_file.resolve(), self.path, soc, digests, identical)
 
     def close(self) -> None:
         self.process.close()

@@ -1,7 +1,7 @@
 """The real compiler and the real emulator, on tiny models."""
 
 from dataclasses import replace
-from itertools import chain, product
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,11 +16,13 @@ from backends.qnn.probe import first_divergence
 from backends.qnn.socs import SOCS, find_soc
 from export.activations import quantize_activations
 from export.calibration import gather
+from export.lowering import emulator_runs
 from export.recipe import Recipe
-from export.verify import script, verify
+from export.verify import verify
+from export.verify_script import concat_script, script_text
 from runtime.activations import spikes
 from runtime.checkpoint.load import load_model
-from runtime.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.errors import HalfbyteError, Refusal
 from runtime.qnn.engine import QnnEngine
 from runtime.weights import QuantizedWeight
 
@@ -32,12 +34,17 @@ def model(checkpoint):
     return tiny.quantized(checkpoint)
 
 
+def script(model):
+    calls = concat_script(model.decoder, CHUNK)
+    return script_text(model.tokenizer, model.decoder.context, calls), [(call.start, call.end) for call in calls]
+
+
 @pytest.fixture(scope="module")
 def verified(tmp_path_factory):
     def run(model, program):
         compiler.compile(program, "SM8650", path := tmp_path_factory.mktemp("verified") / "test.pte")
         with QnnEngine(path) as engine:
-            return verify(model, engine, *script(model, CHUNK))
+            return verify(model, emulator_runs(model, engine), script(model)[0], path.name)
 
     with Compiler() as compiler:
         yield run
@@ -62,7 +69,7 @@ def test_each_method_is_one_delegate_call_in_the_stock_contract(bundle):
 def test_the_main_job_matches_eager_on_the_emulator(bundle):
     """Its chunks are 64 tokens, and the compiler tiles by 32."""
     verification = bundle[1]["verification"]
-    assert len(verification["kl"]) == 3 and max(verification["kl"].values()) < 0.002
+    assert len(verification["kl"]) == 4 and max(verification["kl"].values()) < 0.002
 
 
 def test_a_cache_has_one_encoding_in_and_out_of_both_methods(model):
@@ -139,10 +146,10 @@ def test_verification_catches_a_fault_and_names_its_layer(model, verified, fault
     sound = program.fingerprint
     fault(program)
     assert program.fingerprint != sound
-    tokens, calls = script(model, CHUNK)
-    cause = first_divergence(model, program, find_soc("SM8650"), tokens, list(chain(*calls.values())))
-    with pytest.raises(CheckFailed, match=f"does not match the eager model.*\nThey first part in {place}"):
-        verified(model, program).require(cause)
+    assert first_divergence(model, program, find_soc("SM8650"), *script(model)).startswith(
+        f"They first part in {place}"
+    )
+    assert "does not match the eager model" in verified(model, program).failures()[0]
 
 
 def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
