@@ -149,7 +149,9 @@ def lower(
     if recipe.target_size and size > recipe.target_size:
         return replace(manifest, failure=f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
     if recipe.verify:
-        manifest = replace(manifest, verification=verify_files(model, target, staged, facts["backend"], reference))
+        manifest = replace(
+            manifest, verification=verify_files(model, target, staged, facts["backend"], reference, facts)
+        )
     if recipe.output_name and (alias := f"{recipe.output_name.removesuffix('.pte')}.pte") != bundle.PHONE_PTE:
         shutil.copyfile(staged / bundle.PHONE_PTE, staged / alias)
     return manifest
@@ -162,7 +164,9 @@ def publish(manifest: Manifest, staged: Path, folder: Path, shop: Work) -> tuple
     if verdict.status is Status.FAILED:
         for program in staged.glob("*.pte"):
             program.unlink()
-        manifest = replace(manifest, files={n: file for n, file in manifest.files.items() if (staged / n).exists()})
+        kept = {name: file for name, file in manifest.files.items() if (staged / name).exists()}
+        changed = judge(replace(manifest, files=kept)) != verdict  # a reason that only the programs' hashes showed
+        manifest = replace(manifest, files=kept, failure=verdict.reasons[-1] if changed else manifest.failure)
     write_report(staged, manifest)
     manifest = replace(manifest, files=manifest.files | {bundle.REPORT: bundle.describe_file(staged / bundle.REPORT)})
     write_json(staged / bundle.MANIFEST, bundle.manifest_json(manifest))

@@ -20,6 +20,7 @@ class Compiled(PhoneText):
     kv_cache: Literal["concat", "inplace"] = "concat"
     longest_prompt: int
     ops_sha256: str
+    pte_sha256: str | None = None  # of model.pte, as it was written
 
     def app_rows(self, needed: str) -> Rows:
         yield "Longest prompt", f"{self.longest_prompt} tokens"
@@ -44,6 +45,7 @@ class QnnProgram(Compiled):
     prefill_len: int
     shards: tuple[int, ...] = ()  # the layers in each HTP context
     predicted_bytes: int | None = None
+    context_sha256: dict[str, list[str]] | None = None  # by method, of each context as the compiler returned it
     traffic: dict[str, dict[str, int]]  # for each method, the compiler's estimate of the bytes moved in one call
 
     def phone_rows(self) -> Rows:

@@ -50,6 +50,9 @@ def failures(manifest: Manifest, damaged: Sequence[str]) -> Iterator[str]:
             yield f"KL from {check.reference} is {kl:.3f} on {where}, past --max-kl {manifest.max_kl}.{when}"
     if manifest.verification:
         yield from manifest.verification.failures()
+        for name, verified in manifest.verification.sha256.items():
+            if name in manifest.files and manifest.files[name].sha256 != verified:
+                yield f"{name} changed after it was verified. Export again."
 
 
 def gaps(manifest: Manifest) -> Iterator[str]:

@@ -100,17 +100,15 @@ def load_model(source: Source, context: int | None = None) -> Model:
 def take_weights(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) -> dict[str, QuantizedWeight]:
     if not settings:
         return {}
-    method = settings.get("quant_method")
+    method = settings["quant_method"]  # one that is not read was refused when the checkpoint was opened
     try:
-        if method in ("gptq", "auto-round"):
-            return gptq.take_weights(settings, tensors)
         if method == "compressed-tensors":
             from runtime.checkpoint import compressed
 
             return compressed.take_weights(settings, tensors)
+        return gptq.take_weights(settings, tensors)
     except KeyError as error:
         raise Refusal(f"This {method} checkpoint lacks {error.args[0]}.") from error
-    raise Refusal(f"config.json has quant_method {method!r}; supported: compressed-tensors, gptq, auto-round.")
 
 
 def assemble(config: ModelConfig, context: int, state: layout.State) -> Decoder:
