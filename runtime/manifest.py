@@ -45,7 +45,7 @@ class QnnProgram(Compiled):
     prefill_len: int
     shards: tuple[int, ...] = ()  # the layers in each HTP context
     predicted_bytes: int | None = None
-    context_sha256: dict[str, list[str]] | None = None  # by method, of each context as the compiler returned it
+    context_sha256: tuple[str, ...] | None = None  # of each context as the compiler returned it
     traffic: dict[str, dict[str, int]]  # for each method, the compiler's estimate of the bytes moved in one call
 
     def phone_rows(self) -> Rows:
