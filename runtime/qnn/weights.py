@@ -4,7 +4,7 @@ The compiler packs a graph's weights, scales and tables in the same way whether 
 each on a multiple of 256 bytes. Only their order changes, and shared ones are stored once. So two contexts are
 compared as sets of 256-byte blocks.
 
-A context that shares nothing lists its constants in a table of 32-bit words, as QNN 2.47 and 2.53 write it:
+A context that shares nothing lists its constants in a table of 32-bit words, as QNN 2.53 writes it:
 
     MAGIC, the header's rows << 24, the number of extents, -
     then a row for each extent: -, its offset from the table, its length, -      (in units of 64 bytes)
