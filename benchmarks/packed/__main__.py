@@ -3,6 +3,7 @@
     python -m benchmarks.packed --shape llama-3-8b --compile
 
 The weights are random, in the shapes of a real model. The head and the embedding are int8, as an export leaves them.
+With --torchao, each quantized mode is timed again with the blocks' layers on torchao's tensors.
 """
 
 import argparse
@@ -50,6 +51,13 @@ def random_decoder(shape, grid, device):
     return decoder
 
 
+def onto_torchao(decoder, device):
+    from benchmarks.packed.torchao_layers import TorchaoLinear
+
+    for name, layer in weighted(decoder.layers).items():
+        decoder.layers.set_submodule(name, TorchaoLinear(layer.quantized.to(device)))
+
+
 def seconds(work, device, count):
     """The median of this many calls, after one that is not timed."""
     times = []
@@ -68,20 +76,28 @@ def bandwidth(device):
     return source.nbytes / min(seconds(source.sum, device, 9), seconds(lambda: target.copy_(source), device, 9) / 2)
 
 
+def stored_bytes(tensor):
+    """One of torchao's tensors reports the size of the floats that it stands for."""
+    parts = [getattr(tensor, name) for name in getattr(tensor, "tensor_data_names", ())]
+    return sum(part.nbytes for part in parts or [tensor])
+
+
 def step_bytes(decoder):
     """Of the weights that every decode step must read."""
     total = 0
     for part in [*decoder.layers.modules(), decoder.lm_head]:
         held = dict([*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)])
         unread = ("codes", "steps", "zeros") if "nibbles" in held else ()  # kept for prompts
-        total += sum(tensor.nbytes for name, tensor in held.items() if name not in unread)
+        total += sum(stored_bytes(tensor) for name, tensor in held.items() if name not in unread)
     return total
 
 
-def measure(mode, args, device):
+def measure(mode, on_torchao, args, device):
     """Prefill and decode tokens a second, bytes a step, and the seconds that the first step took."""
     grid, kernels = MODES[mode]
     decoder = random_decoder(args.shape, grid, device)
+    if on_torchao:
+        onto_torchao(decoder, device)
     with host_engine(decoder, Execution(args.device, kernels, args.compile)) as engine:
         prefill = seconds(lambda: (engine.rewind(), engine.read(range(PROMPT))), device, 3)
         began = time.perf_counter()
@@ -97,6 +113,7 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES), help="the first is the baseline")
     parser.add_argument("--device")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--torchao", action="store_true")
     args = parser.parse_args()
     tune_allocators()
     device = choose_device(args.device)
@@ -105,11 +122,16 @@ def main():
     print(f"{args.shape} on {name}, torch {torch.__version__}, {limit / 1e9:.0f} GB/s measured\n")
     print("| mode | GB a step | decode tokens/s | ratio | limit | of the limit | prefill tokens/s | first step |")
     print("| --- " * 8 + "|")
+    runs = []
     for mode in args.modes:
-        prefill, decode, size, first = measure(mode, args, device)
+        runs.append((mode, mode, False))
+        if args.torchao and MODES[mode][0]:
+            runs.append((f"{mode} on torchao", mode, True))
+    for label, mode, on_torchao in runs:
+        prefill, decode, size, first = measure(mode, on_torchao, args, device)
         baseline = baseline or decode
         print(
-            f"| {mode} | {size / 1e9:.2f} | {decode:.1f} | {decode / baseline:.2f} | {limit / size:.0f} "
+            f"| {label} | {size / 1e9:.2f} | {decode:.1f} | {decode / baseline:.2f} | {limit / size:.0f} "
             f"| {decode * size / limit:.0%} | {prefill:.0f} | {first:.1f} s |",
             flush=True,
         )
