@@ -2,6 +2,10 @@
 
 PyTorch's packed kernels are fast only in bfloat16, so inputs and sums are rounded to that. Each row's
 largest scale is applied afterwards in float32, which leaves per-channel and LPBQ weights exact.
+
+torchao's tensors are not used, as they are slower (`python -m benchmarks.packed --torchao`). Its int4 tensors call the
+same kernels, but also on prompts, and it has no function that packs given codes. Its int8 and fp8 tensors convert the
+whole matrix at each call. So the kernels' private names are called here, and nowhere else.
 """
 
 import torch
@@ -22,23 +26,23 @@ class Packed(nn.Module):
     """Any grid, at a byte for each weight. Each call converts the codes, which torch.compile fuses with the product."""
 
     codes: Tensor
-    gains: Tensor  # [out]
-    steps: Tensor | None  # [out, groups, 1], as shares of the gains; None where all are 1
+    gains: Tensor  # [out]: each row's largest scale
+    steps: Tensor | None  # [out, groups, 1]: the scales, as shares of the gains; None where all are 1
     zeros: Tensor | None
     columns: Tensor | None  # for each column of the codes, its input
     bias: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
         super().__init__()
-        self.grid, gains = weight.grid, weight.scales.abs().amax(1).clamp_min(SMALLEST_SCALE)
-        if plain := weight.scales.shape[1] == 1:
-            gains = weight.scales[:, 0]
-        native = weight.codes.is_cuda or torch.cpu._is_avx512_bf16_supported()
-        self.wide_dtype = torch.bfloat16 if native else torch.float32
+        self.grid = weight.grid
+        per_channel = weight.scales.shape[1] == 1
+        gains = weight.scales[:, 0] if per_channel else weight.scales.abs().amax(1).clamp_min(SMALLEST_SCALE)
+        has_bfloat16 = weight.codes.is_cuda or torch.cpu._is_avx512_bf16_supported()
+        self.wide_dtype = torch.bfloat16 if has_bfloat16 else torch.float32
         self.hold(
             codes=weight.codes.clone(),  # aligned, as the CPU's kernel needs, and no view of a larger tensor
             gains=gains.contiguous(),
-            steps=None if plain else (weight.scales / gains[:, None])[..., None].bfloat16(),
+            steps=None if per_channel else (weight.scales / gains[:, None])[..., None].bfloat16(),
             zeros=None if weight.zeros is None else weight.zeros[..., None],
             columns=None if weight.order is None else weight.order.argsort(),
             bias=None if bias is None else bias.detach().to(gains.device, torch.float32),
@@ -102,11 +106,9 @@ class Int4(Packed):
         table = table.repeat_interleave(inputs // self.group // table.shape[1], 1)
         self.hold(table=table.transpose(0, 1).bfloat16().contiguous())
         if codes.is_cuda:
-            pairs, tiles = (
-                codes.view(torch.uint8).view(outputs, -1, 2),
-                next(n for n in (8, 4, 2) if inputs % (16 * n) == 0),
-            )
-            nibbles = torch._convert_weight_to_int4pack(pairs[..., 0] << 4 | pairs[..., 1], tiles)
+            pairs = codes.view(torch.uint8).view(outputs, -1, 2)
+            inner_tiles = next(count for count in (8, 4, 2) if inputs % (TILE * count) == 0)
+            nibbles = torch._convert_weight_to_int4pack(pairs[..., 0] << 4 | pairs[..., 1], inner_tiles)
             self.hold(nibbles=nibbles, codes=None)
             if not torch.equal(self.unpack(slice(0, TILE)), weight.codes[:TILE]):  # PyTorch does not promise its layout
                 self.hold(codes=weight.codes)

@@ -1,5 +1,6 @@
 """Two CPU ranks on loopback give what one process gives."""
 
+import json
 import multiprocessing
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import torch
 
 import tiny
 from export import llama
-from runtime.bundle import read_manifest
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
 from runtime.layers import quantized_weights
@@ -26,7 +26,7 @@ def test_torchrun_writes_one_bundle_as_good_as_a_single_process_does(checkpoint,
     assert run.returncode == 0 and run.stdout.count("Written to") == 1, run.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["one", "two"]
 
-    one, two = (read_manifest(tmp_path / name) for name in ("one", "two"))
+    one, two = (json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("one", "two"))
     assert two["verification"]["top1"] > 0.9 and one["check"]["text"]["tokens"] == two["check"]["text"]["tokens"]
     assert two["check"]["text"]["reference_perplexity"] == pytest.approx(one["check"]["text"]["reference_perplexity"])
     single, split = (tiny.kl_from(checkpoint, load_model(str(tmp_path / n / "quantized"), 64)) for n in ("one", "two"))
