@@ -209,9 +209,9 @@ def transformed(decoder, seed=0):
     return whole, exact.steps
 
 
-def kl_from(source, model):
+def kl_from(source, model, texts=8):
     """Mean KL from the float checkpoint, as Transformers runs it, over the tokenizer's rows."""
-    tokens = random_tokens(8, model.decoder.context, seed=99)
+    tokens = random_tokens(texts, model.decoder.context, seed=99)
     p, q = (x[..., :TOKENS].log_softmax(-1) for x in (transformers_logits(source, tokens), model.decoder(tokens)))
     return torch.nn.functional.kl_div(q, p, log_target=True, reduction="sum").item() / tokens.numel()
 

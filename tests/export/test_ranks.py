@@ -29,7 +29,8 @@ def test_torchrun_writes_one_bundle_as_good_as_a_single_process_does(checkpoint,
     one, two = (json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("one", "two"))
     assert two["verification"]["top1"] > 0.9 and one["check"]["text"]["tokens"] == two["check"]["text"]["tokens"]
     assert two["check"]["text"]["reference_perplexity"] == pytest.approx(one["check"]["text"]["reference_perplexity"])
-    single, split = (tiny.kl_from(checkpoint, load_model(str(tmp_path / n / "quantized"), 64)) for n in ("one", "two"))
+    models = (load_model(str(tmp_path / name / "quantized"), 64) for name in ("one", "two"))
+    single, split = (tiny.kl_from(checkpoint, model, texts=128) for model in models)  # fewer would add their own noise
     assert split == pytest.approx(single, rel=0.1)
 
 
