@@ -21,6 +21,7 @@ from runtime.qnn.process import QnnProcess
 # With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
 BATCHED_SCORES = 640 * 1024
 LARGE = 2**22
+POSITIONAL_PORTS = ("positions", "start", "mask", "window_mask")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,24 @@ def floor(graph: Graph) -> int:
     return sum(tensor.bytes for tensor in weights + caches)
 
 
+def shard(graph: Graph, stages: range) -> Graph:
+    """The ops of these layers. Each shard looks up the rotary rows and makes the masks that it needs.
+
+    Given those rows as inputs, a shard of Gemma 3 rotated some queries and keys wrongly on the emulator of QNN 2.53.
+    """
+    positional = {port for port in graph.inputs if port.name in POSITIONAL_PORTS}
+    for op in graph.ops:
+        if all(tensor in positional or tensor.data is not None for tensor in op.inputs):
+            positional.add(op.output)
+    ops = [replace(op, stage=stages.start) if op.output in positional else op for op in graph.ops]
+    part = replace(graph, ops=ops).part(stages)
+    part.outputs = [port for port in part.outputs if port not in positional or port in graph.outputs]
+    part.prune()
+    read = {tensor for op in part.ops for tensor in op.inputs}
+    part.inputs = [port for port in part.inputs if port in read]
+    return part
+
+
 class Compiler(QnnProcess):
     """The HTP compiler, in a process of its own. It loads while the caller builds a program."""
 
@@ -86,7 +105,7 @@ class Compiler(QnnProcess):
         digests = []
         with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".contexts-") as folder:
             for stages, together in product(program.shards, [methods] if shared_weights else [[m] for m in methods]):
-                parts = {method: program.graphs[method].part(stages) for method in together}
+                parts = {method: shard(program.graphs[method], stages) for method in together}
                 context, seen = Path(folder) / f"{together[0]}-{stages.start}", len(self.output())
                 self.start("backends.qnn.compiler:compile_context", context, parts, soc, shared_weights)
                 for data in (tensor.data for op in parts[together[0]].ops for tensor in op.inputs):

@@ -23,7 +23,9 @@ from runtime.qnn.engine import QnnEngine
 
 @pytest.mark.parametrize("inplace", [False, True])
 def test_a_sharded_model_matches_the_unsharded_one(tmp_path, inplace):
-    model, logits = tiny.quantized(tiny.write_checkpoint(tmp_path, num_hidden_layers=3)), []
+    """Its layers differ in their masks and rotary tables."""
+    shape = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    model, logits = tiny.quantized(tiny.write_checkpoint(tmp_path, "gemma3_text", num_hidden_layers=3, **shape)), []
     for count in (1, 3):
         (folder := tmp_path / str(count)).mkdir()
         QnnTarget(find_soc("SM8650"), inplace, shards=count).lower(model, folder, for_host=True)
