@@ -45,7 +45,8 @@ LONGEST_CONTEXT = {"qnn": 32_768, "xnnpack": 131_072}
 LIBRARIES = 520 * MIB  # PyTorch, Transformers and the rest, in the main process
 CUDA_CONTEXT = 800 * MIB  # on the GPU
 QNN_LIBRARIES = 350 * MIB  # in each process that compiles or emulates
-COMPILER_PER_FILE_BYTE = 5  # the compiler's forms of the weights, in each process
+COMPILER_PER_WEIGHT = 6  # the compiler's forms of each weight that is multiplied, in each process
+COMPILER_PER_TABLE_WEIGHT = 3  # of each that is only looked up
 COMPILER_PER_SCORE = 2  # its schedule, for each attention score of a prefill call
 EMULATOR_PER_FILE_BYTE = 4  # its file has the weights once for each method, and it loads a copy
 WRITER_PER_FILE_BYTE = 3  # a file is held as its parts, as their serialized forms, and whole
@@ -196,7 +197,8 @@ def compiling_memory(decoder: Decoder, sizes: Sizes, recipe: Recipe) -> float:
         return writing
     shards = recipe.shards or math.ceil(sizes.file / CONTEXT_LIMIT)
     scores = config.n_layers * config.n_heads * (target.chunk(decoder.context) or 1) * decoder.context
-    compiling = (COMPILER_PER_FILE_BYTE * sizes.file + COMPILER_PER_SCORE * scores) / shards
+    weights = COMPILER_PER_WEIGHT * sizes.multiplied + COMPILER_PER_TABLE_WEIGHT * sizes.table
+    compiling = (weights + COMPILER_PER_SCORE * scores) / shards
     two_files = recipe.verify and recipe.soc.shares_weights and recipe.has_prefill_graph
     processes = 2 if two_files and sizes.file < SIDE_BY_SIDE else 1
     return processes * (QNN_LIBRARIES + max(compiling, writing))

@@ -9,8 +9,9 @@ from backends.trace import replaced, without_blocks
 from runtime.decoder import Decoder
 from runtime.errors import Refusal
 
-# Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens. Batches do not.
+# Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens.
 NARROWEST_LONE_HEAD = 64
+NARROW_SCORES = 2**22  # the largest batch of narrow heads that was seen to be right; twice this was wrong
 
 
 def finish(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
@@ -33,7 +34,13 @@ def takes_window_mask(decoder: Decoder) -> bool:
 def concat_graph(decoder: Decoder, count: int, constants: dict[str, Tensor], by_head: bool) -> Graph:
     """A method of Qualcomm's runner, for `count` new tokens."""
     config, builder, ends = decoder.config, Builder(VISITORS, constants), without_blocks(decoder)
-    by_head = by_head and (config.head_dim >= NARROWEST_LONE_HEAD or count <= TILE)
+    if config.head_dim < NARROWEST_LONE_HEAD and count > TILE:
+        by_head = False
+        if config.n_heads * count * decoder.context > NARROW_SCORES:
+            raise Refusal(
+                f"At this context, QNN gets heads of {config.head_dim} channels wrong in calls of {count} tokens. "
+                f"Give --prefill_len {TILE}."
+            )
     heads, dim, past = config.n_kv_heads, config.head_dim, decoder.context - count
     keys = [Tensor(f"keys_{index}", (1, heads, dim, past)) for index in range(config.n_layers)]
     values = [Tensor(f"values_{index}", (1, heads, past, dim)) for index in range(config.n_layers)]

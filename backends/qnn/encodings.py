@@ -78,9 +78,9 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
 
     # A mask is added to scores or logits, and the sum saturates at the bottom of its range. So a
     # floor as deep as the widest range hides a position whatever its cache bytes hold.
+    # Each kind has its own floor: one as deep as huge logits need is more than the compiler's softmax takes.
     logits = roomy("lm_head.out")
-    spans = [logits, *(roomy(name) for name, tap in found.items() if tap.role is Role.SCORES)]
-    floor = -max(high - low for low, high in spans) - HIDDEN_BY
+    scores = [roomy(name) for name, tap in found.items() if tap.role is Role.SCORES]
 
     def choose(name: str, tap: Tap) -> Encoding:
         match tap.role:
@@ -89,6 +89,8 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
             case Role.FRACTION:
                 return Encoding(2.0**-BITS, 0, BITS)  # the only encoding that Softmax and Sigmoid write
             case Role.MASK:
+                spans = [logits] if tap in decoder.padding.modules() else scores
+                floor = -max(high - low for low, high in spans) - HIDDEN_BY
                 return Encoding.covering(floor, 0.0, BITS)  # so the top code, which attends, is exactly 0
             case Role.MASKED_SCORES:
                 low, high = roomy(name.removesuffix("masked") + "scores")

@@ -7,6 +7,7 @@ import tiny
 from backends.qnn import lower
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
+from export import api
 from export.activations import fit_biases
 from runtime.engine import EagerEngine
 from runtime.errors import Refusal
@@ -73,6 +74,16 @@ def test_odd_sizes_keep_4_bits_on_xnnpack(tmp_path):
     assert grids.pop("o_proj") == "4-bit groups of 32" and set(grids.values()) == {"4-bit per-channel"}
     XnnpackTarget().lower(model, tmp_path, True)
     assert kl_from_eager(model, XnnpackEngine(tmp_path / "model.pte")) < 0.001
+
+
+def test_a_huge_head_weight_compiles(tmp_path, compiler):
+    model = api.load(tiny.write_checkpoint(tmp_path, num_hidden_layers=1, vocab_size=tiny.TOKENS + 28), 32)
+    head = model.decoder.lm_head.matrix().clone()
+    head[7, 3] = 60000
+    model.decoder.lm_head.assign(head)
+    model = api.quantize(model, api.Recipe(effort="none", kv_bits=16))
+    compiled = compiler.compile(lower.build_program(model, CHUNK), "SM8650", tmp_path / "test.pte")
+    assert all(traffic["read_total"] for traffic in compiled.traffic.values())
 
 
 def test_extreme_rows_are_lowered_as_eager_has_them(tmp_path, compiler):

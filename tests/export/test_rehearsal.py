@@ -10,6 +10,7 @@ from export import api, llama
 from export.plan import base_plan
 from export.rehearsal import rehearse, stand_in
 from runtime.decoder import Norm
+from runtime.errors import Refusal
 from runtime.layers import weighted
 from runtime.taps import encodings
 
@@ -19,6 +20,14 @@ def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, com
     status, _, errors = command(llama, "--model", checkpoint, "--max_seq_len", 64, "-o", tmp_path / "out")
     assert status == 2 and "No visitor builds aten.sigmoid" in errors
     assert "Calibration" not in errors and not list(tmp_path.iterdir())
+
+
+def test_narrow_heads_at_a_long_context_need_a_short_prefill(tmp_path):
+    model = api.load(tiny.write_checkpoint(tmp_path, max_position_embeddings=2**14), 2**14)
+    grids = base_plan(model.decoder, api.Recipe())
+    with pytest.raises(Refusal, match="--prefill_len 32"):
+        rehearse(model, grids, api.Recipe().target)
+    rehearse(model, grids, api.Recipe(prefill_len=32).target)
 
 
 @pytest.mark.parametrize("mode", ["16a4w", "8da4w"])
