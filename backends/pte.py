@@ -13,7 +13,7 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from backends.target import Constant
-from runtime.forward import cache_name
+from runtime.engines.pte.text_runner import cache_name
 
 TYPES = {"uint8": "BYTE", "int8": "CHAR", "uint16": "UINT16", "int32": "INT", "int64": "LONG"}
 TYPES |= {"float16": "HALF", "float32": "FLOAT", "bool": "BOOL"}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from runtime.decoder import Decoder
-from runtime.model import Model
-from runtime.weights import Grid
+from runtime.model.decoder import Decoder
+from runtime.model.model import Model
+from runtime.quantized.weights import Grid
 
 Constant = bool | int | float | list[int]
 Calls = Sequence[tuple[int, int]]  # the first and the end position of each call of a program

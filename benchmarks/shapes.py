@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from runtime.config import parse_config
-from runtime.decoder import Decoder
+from runtime.model.config import parse_config
+from runtime.model.decoder import Decoder
 
 KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
 SHAPES = {  # the values of KEYS, then the vocabulary

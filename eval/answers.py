@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eval.metrics import Score, score
-from runtime import ranks
-from runtime.batch import Script
-from runtime.engine import EagerEngine, Engine
-from runtime.model import Model
+from runtime.engines.engine import EagerEngine, Engine
+from runtime.engines.pytorch.batch import Script
+from runtime.model.model import Model
+from runtime.system import ranks
 
 # Written for this project; never calibrated on.
 QUESTIONS = (

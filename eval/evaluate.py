@@ -8,13 +8,13 @@ from typing import Any
 from eval.metrics import score
 from eval.tasks import TaskRun
 from eval.text import windows
-from runtime.errors import Refusal
-from runtime.execution import EXACT, Execution
-from runtime.progress import stage
-from runtime.scores import Score
-from runtime.session import Runnable
+from runtime.engines.execution import EXACT, Execution
+from runtime.engines.runnable import Runnable
+from runtime.records.scores import Score
 from runtime.source import Source
-from runtime.tokenizer import Tokenizer
+from runtime.system.errors import Refusal
+from runtime.system.progress import stage
+from runtime.tokenizer.tokenizer import Tokenizer
 
 
 def check_comparable(tokenizer: Tokenizer, other: Tokenizer) -> None:

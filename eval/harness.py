@@ -12,9 +12,9 @@ from torch import Tensor
 
 from eval.answers import answering
 from eval.tasks import TaskRun
-from runtime.engine import Engine
-from runtime.errors import Refusal
-from runtime.tokenizer import Tokenizer
+from runtime.engines.engine import Engine
+from runtime.system.errors import Refusal
+from runtime.tokenizer.tokenizer import Tokenizer
 
 
 class EngineLM(HFLM):

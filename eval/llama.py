@@ -9,23 +9,32 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runtime import cli, execution, source
+from runtime import source
+from runtime.cli import terminal
 from runtime.defaults import TASK_BATCH
-from runtime.errors import Refusal
-from runtime.files import write_json
+from runtime.engines import execution
+from runtime.system.errors import Refusal
+from runtime.system.files import write_json
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("eval.llama", __doc__)
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("eval.llama", __doc__)
     add = parser.add_argument
     add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text to score (default: the built-in check text)")
-    add("--max_seq_len", type=cli.positive, metavar="N", help="window length (default: the model's context)")
-    add("--limit", type=cli.positive, metavar="N", help="score only the first N windows, or N documents of each task")
+    add("--max_seq_len", type=terminal.positive, metavar="N", help="window length (default: the model's context)")
+    add(
+        "--limit",
+        type=terminal.positive,
+        metavar="N",
+        help="score only the first N windows, or N documents of each task",
+    )
     add("--reference", metavar="SOURCE", help="also give KL and top-1 agreement against this model")
     add("--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks instead of scoring a text")
     add("--num_fewshot", type=int, metavar="N", help="examples before each question (default: the task's own)")
-    add("--batch_size", type=cli.positive, default=TASK_BATCH, metavar="N", help="for tasks (default: %(default)s)")
+    add(
+        "--batch_size", type=terminal.positive, default=TASK_BATCH, metavar="N", help="for tasks (default: %(default)s)"
+    )
     add("--include_path", type=Path, metavar="PATH", help="a folder of your own lm-eval task files")
     add("--output_path", type=Path, metavar="FILE", help="also write the results to this new JSON file")
     add("--json", action="store_true", help="print one JSON object as the last line")
@@ -53,8 +62,8 @@ def command(args: argparse.Namespace) -> None:
         raise Refusal("--tasks scores a model by itself. Run --text or --reference as a second command.")
     if args.output_path and (args.output_path.exists() or not args.output_path.absolute().parent.is_dir()):
         raise Refusal(f"--output_path {args.output_path} must be a new file in a folder that exists.")
-    from runtime import ranks
-    from runtime.session import running
+    from runtime.engines.runnable import running
+    from runtime.system import ranks
 
     with running(execution.from_flags(args)):
         figures, table = (on_tasks if args.tasks else on_text)(model, args)
@@ -87,7 +96,7 @@ def on_tasks(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime import ranks
-from runtime.engine import PIECE, Engine
-from runtime.progress import track
-from runtime.scores import Score
+from runtime.engines.engine import PIECE, Engine
+from runtime.records.scores import Score
+from runtime.system import ranks
+from runtime.system.progress import track
 
 ROWS = 32  # logits are reduced this many rows at a time, to stay in the processor's cache
 

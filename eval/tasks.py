@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.defaults import TASK_BATCH
-from runtime.errors import Refusal
+from runtime.system.errors import Refusal
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
 
-from eval.chats import chat_sequences, for_model
-from eval.documents import Chat, read_documents
-from eval.token_stream import stream_ids
-from runtime.errors import Refusal
-from runtime.tokenizer import Tokenizer
+from eval.data.chats import chat_sequences, for_model
+from eval.data.documents import Chat, read_documents
+from eval.data.token_stream import stream_ids
+from runtime.system.errors import Refusal
+from runtime.tokenizer.tokenizer import Tokenizer
 
 BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; never calibrated on
 

@@ -9,19 +9,20 @@ from typing import Any
 from eval.evaluate import check_comparable
 from eval.metrics import score
 from eval.text import windows
-from export import destination, pipeline
+from export import pipeline
 from export.preflight import preflight
-from export.recipe import Recipe
-from export.reuse import prepare
-from export.work import Work
-from runtime import ranks
+from export.quantize.reuse import prepare
+from export.recipe.options import Recipe
+from export.workspace import destination
+from export.workspace.steps import Work
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
-from runtime.engine import EagerEngine
-from runtime.errors import CheckFailed, HalfbyteError, Refusal
-from runtime.model import Model
-from runtime.scores import Score
+from runtime.engines.engine import EagerEngine
+from runtime.model.model import Model
+from runtime.records.scores import Score
 from runtime.source import MetaFiles
+from runtime.system import ranks
+from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
 
 __all__ = ["CheckFailed", "HalfbyteError", "MetaFiles", "Model", "Recipe", "Refusal", "Score", "TargetMissed"]
 __all__ += ["evaluate", "load", "lower", "quantize", "save"]

@@ -18,21 +18,21 @@ import torch
 from backends.qnn.shards import CONTEXT_LIMIT
 from backends.qnn.target import SIDE_BY_SIDE
 from eval.text import BUILT_IN
-from export.calibration import HELD_OUT
-from export.gradients import WIDEST
-from export.ladder import PROBE_TOKENS
-from export.modes import EFFORTS
-from export.plan import Plan, fitted_samples, weight_bytes
+from export.calibration.samples import HELD_OUT
+from export.calibration.self_written import CACHE_BYTES, writer_bytes
 from export.precision import fast_dtype
-from export.ranges import READ_TOKENS
-from export.recipe import Recipe
-from export.selftext import CACHE_BYTES, writer_bytes
-from runtime import ranks
-from runtime.decoder import Decoder
-from runtime.engine import PIECE, SCORES
-from runtime.errors import Refusal
-from runtime.layers import weighted
-from runtime.products import linear
+from export.quantize.observers import READ_TOKENS
+from export.quantize.stage_scores import PROBE_TOKENS
+from export.recipe.modes import EFFORTS
+from export.recipe.options import Recipe
+from export.weights.fisher import WIDEST
+from export.weights.plan import Plan, fitted_samples, weight_bytes
+from runtime.engines.engine import PIECE, SCORES
+from runtime.model.decoder import Decoder
+from runtime.model.layers import weighted
+from runtime.model.products import linear
+from runtime.system import ranks
+from runtime.system.errors import Refusal
 
 MIB, GIB = 2**20, 2**30
 FLOAT, HALF = 4, 2  # bytes

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import Field, fields
 from typing import Any, get_args, get_origin
 
-from export import familiar
-from export.recipe import Recipe
-from runtime import cli, defaults, source
+from export.recipe import executorch_flags
+from export.recipe.options import Recipe
+from runtime import defaults, source
+from runtime.cli import terminal
 
 
 def argument(option: Field[Any]) -> dict[str, Any]:
@@ -26,8 +27,8 @@ def argument(option: Field[Any]) -> dict[str, Any]:
     return {"type": kind, "metavar": None if "choices" in settings else names.get(kind, "PATH")} | settings
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("export.llama", __doc__)
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("export.llama", __doc__)
     parser.usage = "%(prog)s [--model SOURCE] [-qmode SCHEME-SOLVER] [-o OUT] [options]"
     groups = {option.metadata["group"]: None for option in fields(Recipe)}
     sections = {title: parser.add_argument_group(title) for title in groups}
@@ -37,27 +38,29 @@ def parser() -> cli.Parser:
         section.add_argument(*flags, dest=option.name, default=argparse.SUPPRESS, **argument(option))
     parser.add_argument("--json", action="store_true", help="print the manifest as one line, instead of the table")
     source.add_flags(parser)
-    familiar.add_flags(parser)
+    executorch_flags.add_flags(parser)
     return parser
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
     given = {name: value for name, value in vars(args).items() if name in Recipe.__dataclass_fields__}
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return familiar.translate(args, given | {"model": source.from_flags(args, given.get("model"), defaults.MODEL)})
+    return executorch_flags.translate(
+        args, given | {"model": source.from_flags(args, given.get("model"), defaults.MODEL)}
+    )
 
 
 def command(args: argparse.Namespace) -> None:
     recipe = recipe_from(args)
 
     from export.pipeline import export
-    from export.summary import print_json, print_summary
+    from export.report.summary import print_json, print_summary
 
     export(recipe, announce=print_json if args.json else print_summary)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

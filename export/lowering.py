@@ -10,17 +10,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from backends import script
+from backends.qnn.host.engine import QnnEngine
 from backends.target import Target
-from export import verify_script
-from export.verify import TOLERANCE, Run, own_noise, verify
+from backends.xnnpack.engine import StockEngine, XnnpackEngine
+from export.checks.program import TOLERANCE, Run, own_noise, verify
 from runtime import bundle
-from runtime.errors import HalfbyteError, Refusal
-from runtime.heap import release_freed_memory
-from runtime.model import Model
-from runtime.progress import stage
-from runtime.qnn.engine import QnnEngine
-from runtime.verification import Verification
-from runtime.xnnpack import StockEngine, XnnpackEngine
+from runtime.model.model import Model
+from runtime.records.verification import Verification
+from runtime.system.errors import HalfbyteError, Refusal
+from runtime.system.heap import release_freed_memory
+from runtime.system.progress import stage
 
 
 def compile_files(model: Model, target: Target, folder: Path, for_host: bool) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def verify_files(
             emulator = stack.enter_context(QnnEngine(folder / ran)) if backend == "qnn" else None
             runs = emulator_runs(model, emulator) if emulator else cpu_runs(model, folder / ran)
             calls = [call for run in runs for call in run.calls]
-            text = verify_script.script_text(model.tokenizer, model.decoder.context, calls)
+            text = script.script_text(model.tokenizer, model.decoder.context, calls)
             found = replace(verify(model, runs, text, ran, reference), sha256=digests)
         except Refusal:
             raise
@@ -75,15 +75,15 @@ def verify_files(
 
 def emulator_runs(model: Model, emulator: QnnEngine) -> list[Run]:
     decoder, chunk = model.decoder, emulator.chunk
-    calls = verify_script.inplace_script(decoder) if chunk == 1 else verify_script.concat_script(decoder, chunk)
+    calls = script.inplace_script(decoder) if chunk == 1 else script.concat_script(decoder, chunk)
     return [Run(lambda: emulator, calls)]
 
 
 def cpu_runs(model: Model, path: Path) -> list[Run]:
     """Each of XNNPACK's methods has a cache of its own."""
     return [
-        Run(partial(StockEngine, path), verify_script.forward_script(model.decoder)),
-        Run(partial(XnnpackEngine, path), verify_script.forward_from_script(model.decoder)),
+        Run(partial(StockEngine, path), script.forward_script(model.decoder)),
+        Run(partial(XnnpackEngine, path), script.forward_from_script(model.decoder)),
     ]
 
 

@@ -12,32 +12,34 @@ from typing import Any
 
 import torch
 
-from export import destination, remedies
-from export.activations import cache_bits
-from export.check import check, find_reference
+from export.checks import remedies
+from export.checks.quality import check, find_reference
+from export.checks.tokenizer import ship_tokenizer
 from export.lowering import compile_files, verify_files
-from export.options import in_effect
-from export.plan import bits_per_weight
 from export.preflight import Job, check_output, input_paths, output_folder, preflight
-from export.recipe import Recipe
-from export.report import write_report
-from export.reuse import prepare
-from export.tokens import ship_tokenizer
-from export.work import Work, code_digest, input_digest, workshop
-from runtime import bundle, ranks
+from export.quantize.activations import cache_bits
+from export.quantize.reuse import prepare
+from export.recipe.idle_options import in_effect
+from export.recipe.options import Recipe
+from export.report.page import write_report
+from export.weights.plan import bits_per_weight
+from export.workspace import destination
+from export.workspace.steps import Work, code_digest, input_digest, workshop
+from runtime import bundle
 from runtime.checkpoint.save import save_model
-from runtime.errors import CheckFailed, HalfbyteError, Refusal
-from runtime.files import write_json
-from runtime.layers import grids_of, weighted
-from runtime.manifest import Manifest, Program
-from runtime.model import Model
-from runtime.phone_text import PhoneText
-from runtime.privacy import without_folders
-from runtime.progress import journal, note, stage
-from runtime.records import from_json
-from runtime.scores import Check
+from runtime.model.layers import grids_of, weighted
+from runtime.model.model import Model
+from runtime.records.manifest import Manifest, Program
+from runtime.records.phone_text import PhoneText
+from runtime.records.scores import Check
+from runtime.records.serialization import from_json
+from runtime.records.verdict import Status, judge
 from runtime.source import public_name
-from runtime.verdict import Status, judge
+from runtime.system import ranks
+from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.system.files import write_json
+from runtime.system.privacy import without_folders
+from runtime.system.progress import journal, note, stage
 
 Announce = Callable[[Path, Manifest], None]
 RESUME = "The finished steps are kept. The same command goes on from them."

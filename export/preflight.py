@@ -7,21 +7,22 @@ import torch
 
 from eval.tasks import TaskRun
 from eval.text import check_readable, windows
-from export import budget, destination
-from export.calibration import user_documents
-from export.check import describe_text
-from export.recipe import Recipe
-from export.rehearsal import rehearse
-from export.reuse import check_nothing_is_ignored, needs_solving, planned_grids, resolve
-from export.userdata import Document
+from export import budget
+from export.calibration.samples import user_documents
+from export.calibration.user_data import Document
+from export.checks.quality import describe_text
+from export.checks.rehearsal import rehearse
+from export.quantize.reuse import check_nothing_is_ignored, needs_solving, planned_grids, resolve
+from export.recipe.options import Recipe
+from export.workspace import destination
 from runtime import bundle
 from runtime.checkpoint.load import open_checkpoint
 from runtime.checkpoint.origin import load_origin, load_reference
-from runtime.errors import Refusal
-from runtime.layers import place
-from runtime.model import Model, check_context, for_export
-from runtime.scores import Text
+from runtime.model.layers import place
+from runtime.model.model import Model, check_context, for_export
+from runtime.records.scores import Text
 from runtime.source import canonical, paths
+from runtime.system.errors import Refusal
 
 
 @dataclass(frozen=True)

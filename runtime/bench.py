@@ -10,15 +10,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runtime import cli, execution, source
-from runtime.errors import Refusal
+from runtime import source
+from runtime.cli import terminal
+from runtime.engines import execution
+from runtime.system.errors import Refusal
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("runtime.bench", __doc__)
-    add, count = parser.add_argument, dict[str, Any](type=cli.positive, metavar="N")
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("runtime.bench", __doc__)
+    add, count = parser.add_argument, dict[str, Any](type=terminal.positive, metavar="N")
     add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
     prompts = parser.add_mutually_exclusive_group().add_argument
     prompts("--prompt_tokens", **count, help=f"random tokens to read (default: {PROMPT_TOKENS}, or half the context)")
@@ -55,13 +57,13 @@ def check_flags(args: argparse.Namespace) -> None:
 def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    from runtime import ranks
-    from runtime.conversation import Conversation
-    from runtime.engine import EMULATOR, EagerEngine
-    from runtime.generation import Decoding
-    from runtime.progress import stage, track
-    from runtime.session import Runnable
-    from runtime.timing import median, peak_memory, time_once
+    from runtime.decoding.conversation import Conversation
+    from runtime.decoding.loop import Decoding
+    from runtime.decoding.timing import median, peak_memory, time_once
+    from runtime.engines.engine import EMULATOR, EagerEngine
+    from runtime.engines.runnable import Runnable
+    from runtime.system import ranks
+    from runtime.system.progress import stage, track
 
     model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     tokenizer, context = model.tokenizer, model.context
@@ -113,7 +115,7 @@ def table(figures: dict[str, Any]) -> str:
 def command(args: argparse.Namespace) -> None:
     named = source.from_flags(args, args.source)
     check_flags(args)
-    from runtime.session import running
+    from runtime.engines.runnable import running
 
     with running(execution.from_flags(args)):
         figures = measure(named, args)
@@ -121,7 +123,7 @@ def command(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

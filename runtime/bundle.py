@@ -4,12 +4,12 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import Refusal
-from runtime.manifest import File, Manifest
-from runtime.migrations import manifest_from_1
-from runtime.records import to_json
-from runtime.verdict import judge
-from runtime.versioned import FORMAT_VERSION, read_record
+from runtime.records.manifest import File, Manifest
+from runtime.records.migrations import manifest_from_1
+from runtime.records.serialization import to_json
+from runtime.records.verdict import judge
+from runtime.records.versioned import FORMAT_VERSION, read_record
+from runtime.system.errors import Refusal
 
 MANIFEST = "manifest.json"
 PHONE_PTE = "model.pte"

@@ -9,23 +9,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runtime import bundle, cli
-from runtime.errors import HalfbyteError
+from runtime import bundle
+from runtime.cli import terminal
 from runtime.phone import fit
 from runtime.phone.plan import Plan, make_plan
+from runtime.system.errors import HalfbyteError
 
 ENDS = {"stop": "a stop token", "limit": "--max_new_tokens", "context": "a full context"}
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("runtime.deploy", __doc__)
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("runtime.deploy", __doc__)
     parser.add_argument("bundle", metavar="BUNDLE", type=Path)
     parser.add_argument("--qnn-libs", type=Path, metavar="PATH", help="a QNN SDK folder, or a qnn-runtime .aar")
     runner = Path("build/android/halfbyte_runner")
     parser.add_argument("--runner", type=Path, default=runner, metavar="PATH", help="default: %(default)s")
     parser.add_argument("--prompt", default="The capital of France is", help="default: %(default)r")
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
-    parser.add_argument("--max_new_tokens", type=cli.positive, default=64, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--max_new_tokens", type=terminal.positive, default=64, metavar="N", help="default: %(default)s"
+    )
     parser.add_argument("-s", "--serial", help="which phone, as `adb devices` lists it")
     parser.add_argument("--soc_model", metavar="SOC", help="the phone's SoC, if it does not report one")
     parser.add_argument("--dry-run", action="store_true", help="print the commands, and run none")
@@ -37,9 +40,9 @@ def command(args: argparse.Namespace) -> None:
     if not args.dry_run:
         plan.check_phone(args.soc_model)
 
-    from runtime.conversation import Conversation
+    from runtime.decoding.conversation import Conversation
+    from runtime.engines.runnable import Runnable
     from runtime.phone.agreement import compare
-    from runtime.session import Runnable
 
     model = Runnable(str(args.bundle / bundle.QUANTIZED), plan.manifest.context)
     prompt = Conversation(model.tokenizer, model.context, args.chat).prompt(args.prompt)
@@ -70,7 +73,7 @@ def script(plan: Plan, prompt: Sequence[int], limit: int) -> list[str]:
 
 def run_on_phone(plan: Plan, prompt: Sequence[int], limit: int) -> dict[str, Any]:
     """The runner's JSON object."""
-    from runtime.progress import stage
+    from runtime.system.progress import stage
 
     with stage("Pushing"), tempfile.TemporaryDirectory(prefix="halfbyte-deploy-") as scratch:
         if plan.libraries:
@@ -96,7 +99,7 @@ def speeds(result: dict[str, Any]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

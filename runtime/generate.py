@@ -5,25 +5,33 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from runtime import cli, execution, source
-from runtime.errors import Refusal
+from runtime import source
+from runtime.cli import terminal
+from runtime.engines import execution
+from runtime.system.errors import Refusal
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("runtime.generate", __doc__)
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("runtime.generate", __doc__)
     add = parser.add_argument
     add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
     add("--prompt", help="without it, --chat takes each line of stdin as a turn")
     add("--chat", action="store_true", help="put the prompt in the model's chat template")
     add("--system", metavar="TEXT", help="the chat's system message")
-    add("--max_new_tokens", type=cli.positive, default=128, metavar="N", help="in each answer (default: %(default)s)")
-    add("--max_seq_len", type=cli.positive, metavar="N", help="context length of a float model")
+    add(
+        "--max_new_tokens",
+        type=terminal.positive,
+        default=128,
+        metavar="N",
+        help="in each answer (default: %(default)s)",
+    )
+    add("--max_seq_len", type=terminal.positive, metavar="N", help="context length of a float model")
     add = parser.add_argument_group("choosing tokens").add_argument
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy; 1 with --top_k or --top_p")
     add("--top_k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top_p", type=float, metavar="P", help="draw from the fewest tokens whose chances add up to P")
     add("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
-    add("--num_beams", type=cli.positive, default=1, metavar="N", help="beam search, printed when it ends")
+    add("--num_beams", type=terminal.positive, default=1, metavar="N", help="beam search, printed when it ends")
     add("--no_speculate", action="store_true", help="never check several guessed tokens in one call")
     execution.add_flags(parser)
     source.add_flags(parser)
@@ -31,7 +39,7 @@ def parser() -> cli.Parser:
 
 
 def turns() -> Iterator[str]:
-    from runtime import ranks
+    from runtime.system import ranks
 
     while True:
         if sys.stdin.isatty():
@@ -49,11 +57,11 @@ def command(args: argparse.Namespace) -> None:
         raise Refusal("Give --prompt, or --chat to take turns from stdin.")
     if args.system is not None and not args.chat:
         raise Refusal("--system is a message in the chat template. Add --chat.")
-    from runtime.conversation import Conversation
-    from runtime.generation import Decoding
-    from runtime.progress import note
-    from runtime.sampling import Sampling
-    from runtime.session import Runnable, running
+    from runtime.decoding.conversation import Conversation
+    from runtime.decoding.loop import Decoding
+    from runtime.decoding.sampling import Sampling
+    from runtime.engines.runnable import Runnable, running
+    from runtime.system.progress import note
 
     temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
     decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
@@ -76,7 +84,7 @@ def command(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

@@ -9,18 +9,19 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from runtime import bundle, cli
-from runtime.contents import Method, methods
-from runtime.errors import CheckFailed, Refusal
-from runtime.files import read_json
-from runtime.manifest import Manifest, Rows
-from runtime.records import to_json
-from runtime.tables import print_rows
-from runtime.verdict import Status, Verdict, judge
+from runtime import bundle
+from runtime.cli import terminal
+from runtime.cli.tables import print_rows
+from runtime.engines.pte.contents import Method, methods
+from runtime.records.manifest import Manifest, Rows
+from runtime.records.serialization import to_json
+from runtime.records.verdict import Status, Verdict, judge
+from runtime.system.errors import CheckFailed, Refusal
+from runtime.system.files import read_json
 
 
-def parser() -> cli.Parser:
-    parser = cli.Parser("runtime.inspect", __doc__)
+def parser() -> terminal.Parser:
+    parser = terminal.Parser("runtime.inspect", __doc__)
     parser.add_argument("bundle", metavar="BUNDLE", type=Path)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     return parser
@@ -95,7 +96,7 @@ def command(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return cli.run(parser(), command, argv)
+    return terminal.run(parser(), command, argv)
 
 
 if __name__ == "__main__":

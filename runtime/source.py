@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import Refusal
-from runtime.privacy import last_name, printable
+from runtime.system.errors import Refusal
+from runtime.system.privacy import last_name, printable
 
 
 @dataclass(frozen=True)

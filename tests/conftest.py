@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import tiny
 from export.pipeline import export
-from export.recipe import Recipe
+from export.recipe.options import Recipe
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

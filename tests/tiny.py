@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from export import api, transforms
-from runtime.model import fork
+from runtime.model.model import fork
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>"]
 TEMPLATE = (

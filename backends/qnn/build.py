@@ -1,13 +1,13 @@
 """Walks the traced parts over a quantized decoder, to build the methods that a stock runner calls."""
 
-from backends.builder import Builder, layer_views
-from backends.graph import Graph, Tensor
+from backends.ir.builder import Builder, layer_views
+from backends.ir.graph import Graph, Tensor
+from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
 from backends.qnn.parts import ByHead, layer, stem
 from backends.qnn.visitors import TILE, VISITORS
-from backends.trace import replaced, without_blocks
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
+from runtime.model.decoder import Decoder
+from runtime.system.errors import Refusal
 
 # Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens.
 NARROWEST_LONE_HEAD = 64

@@ -15,10 +15,10 @@ from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import option_to_flatbuffer
 
 from backends import pte
-from backends.graph import Graph, Op, Tensor
+from backends.ir.graph import Graph, Op, Tensor
 from backends.qnn.program import Program
-from runtime.errors import HalfbyteError
 from runtime.qnn.sdk import HTP_LIBRARY
+from runtime.system.errors import HalfbyteError
 
 LogLevel = qc_schema.QnnExecuTorchLogLevel
 

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from backends.builder import as_array
-from backends.graph import Quantization, Tensor
-from runtime.errors import Refusal
-from runtime.taps import Encoding
-from runtime.weights import Grid, QuantizedWeight, lpbq_parts
+from backends.ir.builder import as_array
+from backends.ir.graph import Quantization, Tensor
+from runtime.quantized.taps import Encoding
+from runtime.quantized.weights import Grid, QuantizedWeight, lpbq_parts
+from runtime.system.errors import Refusal
 
 
 def per_tensor(encoding: Encoding) -> Quantization:

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from backends.qnn.socs import Soc
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
-from runtime.taps import Encoding, Role, Tap, taps
-from runtime.weights import Grid, QuantizedWeight, lpbq_parts
+from runtime.model.decoder import Decoder
+from runtime.quantized.taps import Encoding, Role, Tap, taps
+from runtime.quantized.weights import Grid, QuantizedWeight, lpbq_parts
+from runtime.system.errors import Refusal
 
 Range = tuple[float, float]
 

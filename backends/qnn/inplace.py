@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from backends.qnn.parts import stem
-from runtime.config import ModelConfig
-from runtime.decoder import Block, Decoder, View
+from runtime.model.config import ModelConfig
+from runtime.model.decoder import Block, Decoder, View
 
 
 class InPlaceCache(nn.Module):

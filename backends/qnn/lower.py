@@ -8,15 +8,15 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 
-from backends.graph import Graph, Tensor
+from backends.ir.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
+from backends.qnn.contract import DECODE, PREFILL
+from backends.qnn.host.process import QnnProcess
 from backends.qnn.program import Program
 from backends.target import text_runner_constants
-from runtime.forward import FORWARD
-from runtime.heap import page_out
-from runtime.model import Model
-from runtime.qnn.contract import DECODE, PREFILL
-from runtime.qnn.process import QnnProcess
+from runtime.engines.pte.text_runner import FORWARD
+from runtime.model.model import Model
+from runtime.system.heap import page_out
 
 # With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
 BATCHED_SCORES = 640 * 1024
@@ -112,7 +112,7 @@ class Compiler(QnnProcess):
                     if data is not None and data.nbytes >= LARGE:  # the child has its own copy now
                         page_out(data.ctypes.data, data.nbytes)
                 digests.append(self.result())
-                self.call("runtime.heap:release_freed_memory")
+                self.call("runtime.system.heap:release_freed_memory")
                 for method, summary in zip(
                     parts, self.output()[seen:].split("DDR bandwidth summary")[1:], strict=False
                 ):

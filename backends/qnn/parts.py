@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from runtime.cache import ConcatCache
-from runtime.decoder import Attend, Block, Decoder, View
+from runtime.model.decoder import Attend, Block, Decoder, View
+from runtime.model.kv_cache import ConcatCache
 
 
 class ByHead(Attend):

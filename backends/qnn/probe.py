@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import compile_program
 from backends.qnn.program import Program
 from backends.qnn.socs import Soc
 from backends.target import Calls
-from runtime.engine import EagerEngine
-from runtime.hooks import watching
-from runtime.model import Model
-from runtime.qnn.engine import QnnEngine
-from runtime.taps import taps
+from runtime.engines.engine import EagerEngine
+from runtime.model.hooks import watching
+from runtime.model.model import Model
+from runtime.quantized.taps import taps
 
 SOUND = 0.03  # the most that rounding alone moves one step's result, as a share of its length
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from backends.graph import Graph, fingerprint
+from backends.ir.graph import Graph, fingerprint
 from backends.target import Constant
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from functools import cache
 
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
-from runtime.layers import weighted
-from runtime.weights import Grid
+from runtime.model.decoder import Decoder
+from runtime.model.layers import weighted
+from runtime.quantized.weights import Grid
+from runtime.system.errors import Refusal
 
 CONTEXT_LIMIT = 2**31 * 0.95  # the HTP maps about 2 GiB for one context, and the prediction is not exact
 TABLE_BYTES = 16  # what the compiler stores for each output channel of a 16-bit convolution

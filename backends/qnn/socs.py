@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from runtime.errors import Refusal
+from runtime.system.errors import Refusal
 
 
 @dataclass(frozen=True)

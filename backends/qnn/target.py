@@ -17,13 +17,13 @@ from backends.qnn.shards import choose_shards, layer_sizes
 from backends.qnn.socs import Soc
 from backends.target import Calls
 from runtime import bundle
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
-from runtime.layers import grids_of
-from runtime.model import Model
-from runtime.progress import note
+from runtime.model.decoder import Decoder
+from runtime.model.layers import grids_of
+from runtime.model.model import Model
 from runtime.qnn.sdk import library_folder
-from runtime.weights import Grid
+from runtime.quantized.weights import Grid
+from runtime.system.errors import Refusal
+from runtime.system.progress import note
 
 SIDE_BY_SIDE = 500e6  # up to this size, the two files are compiled at once; past it, memory counts for more
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from backends.bands import by_width
-from backends.builder import Site, Weight, quantized
-from backends.graph import Quantization, Tensor
+from backends.ir.bands import by_width
+from backends.ir.builder import Site, Weight, quantized
+from backends.ir.graph import Quantization, Tensor
 from backends.qnn import constants
-from runtime.errors import Refusal
-from runtime.taps import Encoding
-from runtime.weights import QuantizedWeight
+from runtime.quantized.taps import Encoding
+from runtime.quantized.weights import QuantizedWeight
+from runtime.system.errors import Refusal
 
 aten = torch.ops.aten
 TILE = 32  # channels, or tokens, that the HTP takes at a time

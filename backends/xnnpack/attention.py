@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from backends import pte
-from backends.graph import Op
+from backends.ir.graph import Op
 from backends.xnnpack.delegate import with_tokens
-from runtime.forward import DRAFT
+from runtime.engines.pte.text_runner import DRAFT
 
 WINDOW_BLOCK = 64  # queries that a layer with a window takes at once
 NO_DROPOUT, NO_SCALE = 0.0, 1.0  # the queries carry the scale already

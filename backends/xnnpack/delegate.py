@@ -6,7 +6,7 @@ import numpy as np
 from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as schema
 from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import serialize_xnnpack_binary
 
-from backends.graph import Graph, Op, Tensor
+from backends.ir.graph import Graph, Op, Tensor
 from backends.xnnpack.visitors import DYNAMIC
 
 INPUT, OUTPUT, KEEP_DIMS = 1, 2, 0x40  # XNNPACK's flags

@@ -5,18 +5,18 @@ from pathlib import Path
 import numpy as np
 
 from backends import pte
-from backends.builder import Builder, as_array, layer_views
-from backends.graph import Graph, Op, Tensor
+from backends.ir.builder import Builder, as_array, layer_views
+from backends.ir.graph import Graph, Op, Tensor
+from backends.ir.trace import replaced, without_blocks
 from backends.target import text_runner_constants
-from backends.trace import replaced, without_blocks
 from backends.xnnpack.attention import AttentionWriter, sliced
 from backends.xnnpack.delegate import Delegate, with_tokens
 from backends.xnnpack.parts import FusedAttend, Stem, layer
 from backends.xnnpack.visitors import ATTENTION, VISITORS, nibbles
-from runtime.decoder import Decoder
-from runtime.forward import FORWARD, FORWARD_FROM
-from runtime.model import Model
-from runtime.weights import QuantizedWeight
+from runtime.engines.pte.text_runner import FORWARD, FORWARD_FROM
+from runtime.model.decoder import Decoder
+from runtime.model.model import Model
+from runtime.quantized.weights import QuantizedWeight
 
 LOGIT_ROWS = 64  # the most that one call of FORWARD_FROM gives
 

@@ -6,8 +6,8 @@ All but attention treats each token alike, so one token is traced, and the graph
 import torch
 from torch import Tensor, nn
 
-from runtime.decoder import Block, Decoder, View
-from runtime.rope import Rope
+from runtime.model.decoder import Block, Decoder, View
+from runtime.model.rope import Rope
 
 
 @torch.library.custom_op("halfbyte::attend", mutates_args=())

@@ -5,14 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from backends.graph import Graph, fingerprint
+from backends.ir.graph import Graph, fingerprint
 from backends.target import Calls
 from runtime import bundle
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
-from runtime.forward import FORWARD
-from runtime.model import Model
-from runtime.weights import Grid
+from runtime.engines.pte.text_runner import FORWARD
+from runtime.model.decoder import Decoder
+from runtime.model.model import Model
+from runtime.quantized.weights import Grid
+from runtime.system.errors import Refusal
 
 GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
 

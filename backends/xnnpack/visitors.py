@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from backends.bands import by_width
-from backends.builder import Site, Weight, as_array, quantized
-from backends.graph import Quantization, Tensor
+from backends.ir.bands import by_width
+from backends.ir.builder import Site, Weight, as_array, quantized
+from backends.ir.graph import Quantization, Tensor
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
-from runtime.weights import Grid, QuantizedWeight
+from runtime.quantized.weights import Grid, QuantizedWeight
 
 aten = torch.ops.aten
 ATTENTION = "Attention"  # the one op that is not XNNPACK's; each has a stage to itself

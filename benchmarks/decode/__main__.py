@@ -16,12 +16,12 @@ from pathlib import Path
 
 import torch
 
+from backends.xnnpack.engine import executorch_runtime
 from eval.text import BUILT_IN
-from runtime import cli
-from runtime.generation import Decoding, generate
-from runtime.session import Runnable
-from runtime.timing import median, time_once
-from runtime.xnnpack import executorch_runtime
+from runtime.cli import terminal
+from runtime.decoding.loop import Decoding, generate
+from runtime.decoding.timing import median, time_once
+from runtime.engines.runnable import Runnable
 
 PROMPTS, TOKENS = (16, 384), 96
 PASSAGE = 110  # tokens that the repeating task copies
@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--gguf")
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
-    cli.quiet()
+    terminal.quiet()
     out = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), 1)  # the stock runner prints its text
 

@@ -17,10 +17,11 @@ from rich.console import Console
 
 from benchmarks.shapes import SHAPES, write_checkpoint
 from export import api
-from runtime import cli, heap
-from runtime.layers import place
-from runtime.model import fork
-from runtime.progress import journal, stage
+from runtime.cli import terminal
+from runtime.model.layers import place
+from runtime.model.model import fork
+from runtime.system import heap
+from runtime.system.progress import journal, stage
 
 
 def run(source, args, device):
@@ -43,7 +44,7 @@ def main():
     parser.add_argument("--effort", default="standard")
     parser.add_argument("--beside-cpu", action="store_true", help="do the same on the CPU, and compare the results")
     args = parser.parse_args()
-    cli.quiet()
+    terminal.quiet()
     heap.tune_allocators()
     with tempfile.TemporaryDirectory() as folder:
         source = write_checkpoint(args.shape, Path(folder) / "model", "cuda")

@@ -11,12 +11,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from backends.graph import Op, Tensor
+from backends.ir.graph import Op, Tensor
 from backends.qnn.build import concat_graph, inplace_graph
 from backends.qnn.lower import compile_program
 from backends.qnn.program import Program
-from runtime import cli
 from runtime.checkpoint.load import load_model
+from runtime.cli import terminal
 
 
 def as_linear(graph):
@@ -50,7 +50,7 @@ def main():
     parser.add_argument("--contexts", type=int, nargs="+", default=[512])
     parser.add_argument("--soc", default="SM8650")
     args = parser.parse_args()
-    cli.quiet()
+    terminal.quiet()
     print(f"{'context':<9}{'form':<22}{'floor':>9}{'read':>9}{'written':>9}{'spilled':>9}   (MB)")
     for context in args.contexts:
         decoder = load_model(args.checkpoint, context).decoder

@@ -15,14 +15,14 @@ import torch
 
 from benchmarks.shapes import SHAPES, settings
 from export.solvers import rtn
-from runtime.config import parse_config
-from runtime.decoder import Decoder
-from runtime.execution import Execution
-from runtime.heap import tune_allocators
-from runtime.host import host_engine
-from runtime.layers import frozen, weighted
-from runtime.ranks import choose_device
-from runtime.weights import Grid
+from runtime.engines.execution import Execution
+from runtime.engines.pytorch.host import host_engine
+from runtime.model.config import parse_config
+from runtime.model.decoder import Decoder
+from runtime.model.layers import frozen, weighted
+from runtime.quantized.weights import Grid
+from runtime.system.heap import tune_allocators
+from runtime.system.ranks import choose_device
 
 MODES = {  # the blocks' grid, and --kernels; the first is the baseline
     "bf16": (None, "bfloat16"),

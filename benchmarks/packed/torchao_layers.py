@@ -1,4 +1,4 @@
-"""The same codes and scales on torchao's tensors, to time beside `runtime.packed`.
+"""The same codes and scales on torchao's tensors, to time beside `runtime.engines.pytorch.packed`.
 
 torchao's own constructors quantize a float matrix again, so its tensors are built from their parts.
 """
@@ -11,13 +11,13 @@ from torch import nn
 from torchao.prototype.quantization.int4.int4_opaque_tensor import Int4OpaqueTensor
 from torchao.quantization import Float8Tensor, Int4TilePackedTo4dTensor, Int8Tensor
 
-from runtime.packed import Int4
+from runtime.engines.pytorch.packed import Int4
 
 GPU_INT4_INPUTS = 1024  # torchao pads the inputs to a multiple of this
 
 
 def int4_tensor(weight):
-    """torchao has no function that packs given codes, so they are packed as `runtime.packed` does it."""
+    """torchao has no function that packs given codes, so they are packed as `runtime.engines.pytorch.packed` does it."""
     shape, group = weight.codes.shape, weight.grid.group_size
     if weight.codes.is_cuda:
         extra = -shape[1] % GPU_INT4_INPUTS

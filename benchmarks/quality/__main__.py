@@ -15,15 +15,17 @@ from pathlib import Path
 import torch
 
 from eval.evaluate import evaluate
-from export.calibration import HELD_OUT
-from export.modes import EFFORTS
-from export.plan import bits_per_weight
-from export.recipe import Recipe
-from export.selftext import write_samples
-from runtime import cli, defaults, heap
+from export.calibration.samples import HELD_OUT
+from export.calibration.self_written import write_samples
+from export.recipe.modes import EFFORTS
+from export.recipe.options import Recipe
+from export.weights.plan import bits_per_weight
+from runtime import defaults
 from runtime.checkpoint.load import load_model
-from runtime.layers import weighted
-from runtime.weights import Grid
+from runtime.cli import terminal
+from runtime.model.layers import weighted
+from runtime.quantized.weights import Grid
+from runtime.system import heap
 
 CONTEXT, WINDOWS = 512, 8
 OURS = {
@@ -80,7 +82,7 @@ def main():
     standard = EFFORTS["standard"].samples + HELD_OUT
     parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")
     args = parser.parse_args()
-    cli.quiet()
+    terminal.quiet()
     heap.tune_allocators()
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -13,8 +13,9 @@ from lm_eval.models.huggingface import HFLM
 
 from eval.harness import EngineLM
 from eval.text import BUILT_IN
-from runtime import defaults, heap
-from runtime.session import Runnable
+from runtime import defaults
+from runtime.engines.runnable import Runnable
+from runtime.system import heap
 
 CONTEXT = 512
 

@@ -1,6 +1,6 @@
 """Weight solvers, one in each file. A solver chooses a matrix's scales and zero points, and gives the nearest codes.
 
-The codes may then be chosen again by `export.rounding`, and a whole block may be tuned after that.
+The codes may then be chosen again by `export.solvers.rounding`, and a whole block may be tuned after that.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from export.solvers import autoround, gptq, hqq, rtn
-from runtime.layers import SLAB
-from runtime.weights import Grid, QuantizedWeight
+from runtime.model.layers import SLAB
+from runtime.quantized.weights import Grid, QuantizedWeight
 
 WORKING_COPIES = 8  # tensors as large as its rows that a solver may hold at once
 

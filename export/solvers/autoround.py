@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 from export.precision import fast_dtype, fast_layers
-from export.recipe import Recipe
-from export.trainable import UNDER_HALF, Trainable, attach
-from runtime import ranks
-from runtime.decoder import Block, View
-from runtime.layers import Weighted
+from export.recipe.options import Recipe
+from export.solvers.trainable import UNDER_HALF, Trainable, attach
+from runtime.model.decoder import Block, View
+from runtime.model.layers import Weighted
+from runtime.system import ranks
 
 BATCH = 4  # samples in a step
 NUDGE_BOUNDS = -0.5, 0.5

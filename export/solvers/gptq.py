@@ -1,11 +1,11 @@
-"""GPTQ's choice of scales. Its error-compensated rounding, which every effort also uses, is in `export.rounding`.
+"""GPTQ's choice of scales. Its error-compensated rounding, which every effort also uses, is in `export.solvers.rounding`.
 
 Objective. For each group of weights w, find the scale s that minimises
 
     sum over k of c[k] * (w[k] - s * code[k])^2,    code = round(w / s), clipped to the grid
 
     w  [group size]  the group's weights
-    c  [group size]  each input channel's cost: its pivot in the layer's Hessian (see `export.hessians`), or 1
+    c  [group size]  each input channel's cost: its pivot in the layer's Hessian (see `export.solvers.hessians`), or 1
 
 A smaller scale rounds most weights more finely, but clips the largest. The sum has many local minima, so a few
 fractions of the scale that clips nothing are tried.
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from export.solvers.rtn import covering
-from runtime.weights import Grid, QuantizedWeight
+from runtime.quantized.weights import Grid, QuantizedWeight
 
 # The fractions to try: the first, the last, and how many. A small group has few outliers, so it gains little by
 # clipping, but its weights may happen to suit a slightly larger scale.

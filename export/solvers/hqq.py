@@ -27,7 +27,7 @@ from torch import Tensor
 
 from export.solvers.gptq import search
 from export.solvers.rtn import covering
-from runtime.weights import SMALLEST_SCALE, Grid, QuantizedWeight
+from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 
 LP_NORM = 0.7  # p, as in the package
 KAPPA = 1.01  # as in the package

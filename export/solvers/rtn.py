@@ -8,7 +8,7 @@ scale is also called the step, since it is the distance between neighbouring val
 
 from torch import Tensor
 
-from runtime.weights import SMALLEST_SCALE, Grid, QuantizedWeight
+from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 
 
 def covering(groups: Tensor, grid: Grid) -> tuple[Tensor, Tensor | None]:

@@ -10,10 +10,10 @@ from export.transforms.balance import balance_columns, balance_values, column_si
 from export.transforms.keys import key_sizes, scale_keys
 from export.transforms.norms import fold_norms
 from export.transforms.rotate import random_rotation, rotate_stream, stream_rotation
-from runtime.decoder import Block, Decoder, Norm
-from runtime.layers import ALL, densify, frozen
-from runtime.model import fork
-from runtime.products import linear
+from runtime.model.decoder import Block, Decoder, Norm
+from runtime.model.layers import ALL, densify, frozen
+from runtime.model.model import fork
+from runtime.model.products import linear
 
 HEAD_ROWS = 8192  # enough to size the head's columns
 

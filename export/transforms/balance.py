@@ -5,8 +5,8 @@ from torch import Tensor
 
 from export.transforms.norms import readers
 from export.transforms.rotate import mix_values
-from runtime.decoder import Attention, Block
-from runtime.layers import Linear, frozen
+from runtime.model.decoder import Attention, Block
+from runtime.model.layers import Linear, frozen
 
 WEAKEST = 0.02  # a column with less than this share of the mean power is not raised all the way
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from export.precision import fast_layers
 from export.transforms.balance import scale_outputs
-from runtime.decoder import Attention, Decoder, Norm
-from runtime.hooks import watching
-from runtime.layers import frozen
+from runtime.model.decoder import Attention, Decoder, Norm
+from runtime.model.hooks import watching
+from runtime.model.layers import frozen
 
 
 def scale_keys(attention: Attention, sizes: Tensor) -> None:

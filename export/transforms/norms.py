@@ -2,8 +2,8 @@
 
 import torch
 
-from runtime.decoder import Block, Norm
-from runtime.layers import Linear, frozen
+from runtime.model.decoder import Block, Norm
+from runtime.model.layers import Linear, frozen
 
 
 def readers(block: Block) -> list[tuple[Norm, list[Linear]]]:

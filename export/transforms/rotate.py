@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from export.transforms.norms import readers
-from runtime.decoder import Attention, Block, Decoder
-from runtime.layers import frozen
-from runtime.products import linear
+from runtime.model.decoder import Attention, Block, Decoder
+from runtime.model.layers import frozen
+from runtime.model.products import linear
 
 
 def random_rotation(size: int, generator: torch.Generator) -> Tensor:

@@ -12,8 +12,8 @@ from compressed_tensors.utils.match import match_name
 from pydantic import BaseModel, Field, ValidationError, field_validator
 from torch import Tensor
 
-from runtime.errors import Refusal
-from runtime.weights import Grid, QuantizedWeight
+from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.system.errors import Refusal
 
 FORMATS = {"packed": "pack-quantized", "int": "int-quantized", "fake": "dense"}
 FLOAT_FORMAT = "float-quantized"

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.errors import Refusal
+from runtime.system.errors import Refusal
 
 
 def download(name: str, patterns: list[str]) -> Path:

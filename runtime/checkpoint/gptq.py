@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.errors import Refusal
-from runtime.weights import Grid, QuantizedWeight
+from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.system.errors import Refusal
 
 BITS = (2, 4, 8)
 # For each format, what was taken off every zero point before it was stored.

@@ -10,9 +10,9 @@ from torch import Tensor
 from runtime.checkpoint import gptq, weight_files
 from runtime.checkpoint.download import download, hub_files
 from runtime.checkpoint.tensors import gguf_refusal, is_gguf, read_tensors, torchao_refusal
-from runtime.errors import Refusal
-from runtime.files import read_json, refuse_lfs_pointer
-from runtime.tokenizer import Tokenizer, load_tokenizer
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json, refuse_lfs_pointer
+from runtime.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")

@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from runtime.config import ModelConfig
-from runtime.errors import Refusal
-from runtime.weights import QuantizedWeight
+from runtime.model.config import ModelConfig
+from runtime.quantized.weights import QuantizedWeight
+from runtime.system.errors import Refusal
 
 State = dict[str, Tensor | QuantizedWeight]
 

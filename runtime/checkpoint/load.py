@@ -9,19 +9,19 @@ from torch import Tensor
 
 from runtime import bundle, defaults
 from runtime.checkpoint import gptq, layout, record, whereabouts
+from runtime.checkpoint.digests import weights_digest
 from runtime.checkpoint.hub import HubCheckpoint
 from runtime.checkpoint.meta import MetaCheckpoint
 from runtime.checkpoint.record import Record
-from runtime.config import ModelConfig, parse_config
-from runtime.decoder import Decoder
-from runtime.digests import weights_digest
-from runtime.errors import Refusal
-from runtime.history import History, Origin
-from runtime.layers import weighted
-from runtime.model import Model, check_context
+from runtime.model.config import ModelConfig, parse_config
+from runtime.model.decoder import Decoder
+from runtime.model.layers import weighted
+from runtime.model.model import Model, check_context
+from runtime.quantized.weights import QuantizedWeight
+from runtime.records.history import History, Origin
 from runtime.source import MetaFiles, Source, canonical, paths, public_name
-from runtime.tokenizer import Tokenizer
-from runtime.weights import QuantizedWeight
+from runtime.system.errors import Refusal
+from runtime.tokenizer.tokenizer import Tokenizer
 
 FLOAT_COPY = "float"  # the folder in which a `fake` checkpoint keeps its float model
 

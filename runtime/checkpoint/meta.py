@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from runtime.checkpoint.tensors import only_tensors, read_file
-from runtime.config import whole_number
-from runtime.errors import Refusal
-from runtime.files import read_json, refuse_lfs_pointer
+from runtime.model.config import whole_number
 from runtime.source import MetaFiles
-from runtime.tokenizer import Tokenizer
-from runtime.tokenizer_files import load_tokenizer_file
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json, refuse_lfs_pointer
+from runtime.tokenizer.single_file import load_tokenizer_file
+from runtime.tokenizer.tokenizer import Tokenizer
 
 # Meta's name: Transformers' name, and the axis along which model-parallel shards split it.
 NAMES = {

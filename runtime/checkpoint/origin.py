@@ -4,11 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from runtime.checkpoint import whereabouts
+from runtime.checkpoint.digests import weights_digest
 from runtime.checkpoint.load import load_model
-from runtime.digests import weights_digest
-from runtime.errors import Refusal
-from runtime.model import Model
+from runtime.model.model import Model
 from runtime.source import Source, canonical
+from runtime.system.errors import Refusal
 
 
 def same_architecture(model: Model, other: Model) -> bool:

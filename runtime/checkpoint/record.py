@@ -3,17 +3,17 @@
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from runtime.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spikes
-from runtime.decoder import Decoder
-from runtime.errors import Refusal
-from runtime.files import write_json
-from runtime.history import History
-from runtime.migrations import checkpoint_from_1
-from runtime.model import Model
-from runtime.records import to_json
+from runtime.model.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spikes
+from runtime.model.decoder import Decoder
+from runtime.model.model import Model
+from runtime.quantized.taps import Encoding, encodings, taps
+from runtime.records.history import History
+from runtime.records.migrations import checkpoint_from_1
+from runtime.records.serialization import to_json
+from runtime.records.versioned import FORMAT_VERSION, read_record
 from runtime.source import Source
-from runtime.taps import Encoding, encodings, taps
-from runtime.versioned import FORMAT_VERSION, read_record
+from runtime.system.errors import Refusal
+from runtime.system.files import write_json
 
 RECORD = "activation_ranges.json"
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from runtime.checkpoint import layout, record, whereabouts
 from runtime.checkpoint.load import FLOAT_COPY
 from runtime.checkpoint.origin import load_origin
-from runtime.config import ModelConfig
-from runtime.errors import Refusal
-from runtime.files import write_json
-from runtime.layers import quantized_weights
-from runtime.model import Model
-from runtime.weights import QuantizedWeight
+from runtime.model.config import ModelConfig
+from runtime.model.layers import quantized_weights
+from runtime.model.model import Model
+from runtime.quantized.weights import QuantizedWeight
+from runtime.system.errors import Refusal
+from runtime.system.files import write_json
 
 OUTDATED_KEYS = ("torch_dtype", "quantization_config")  # they describe the source's files, not ours
 OLDER_KEYS = ("rope_scaling",)  # Transformers still reads these, under other names

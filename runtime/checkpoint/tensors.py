@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from runtime.errors import Refusal
-from runtime.files import refuse_lfs_pointer, starts_with
+from runtime.system.errors import Refusal
+from runtime.system.files import refuse_lfs_pointer, starts_with
 
 
 def is_gguf(path: Path) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from runtime.checkpoint.tensors import read_tensors
-from runtime.errors import Refusal
-from runtime.files import read_json, write_json
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json, write_json
 
 INDEX = ".index.json"
 SHARD_NUMBER = re.compile(r"-\d+(?=-of-\d+\.)")

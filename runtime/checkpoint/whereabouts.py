@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from runtime.errors import Refusal
-from runtime.files import read_json, write_json
-from runtime.history import Origin
+from runtime.records.history import Origin
 from runtime.source import Source, from_json, paths, to_json
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json, write_json
 
 
 def note_file(origin: Origin) -> Path:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.errors import HalfbyteError, Refusal
+from runtime.system.errors import HalfbyteError, Refusal
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from runtime.engine import Engine
-from runtime.errors import CheckFailed
+from runtime.engines.engine import Engine
+from runtime.system.errors import CheckFailed
 
 TOLERANCE = 0.25  # nats per token. Rounding swaps only near ties; a broken program loses whole nats
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runtime.errors import Refusal
+from runtime.system.errors import Refusal
 
 SOC, ABI = "ro.soc.model", "ro.product.cpu.abi"  # Android's properties
 MACHINES = {183: "arm64-v8a", 62: "x86_64"}  # by ELF's e_machine

@@ -5,8 +5,8 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.errors import Refusal
 from runtime.qnn.sdk import HTP_LIBRARY
+from runtime.system.errors import Refusal
 
 BUILD_ID = re.compile(rb"v(\d+\.\d+\.\d+)\.\d{6}")  # a library holds its own, such as v2.53.0.261127142438
 

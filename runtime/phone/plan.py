@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runtime import bundle
-from runtime.errors import Refusal
-from runtime.manifest import Manifest, QnnProgram
 from runtime.phone import fit
 from runtime.phone.adb import Adb
 from runtime.phone.libraries import Libraries, find_libraries
+from runtime.records.manifest import Manifest, QnnProgram
+from runtime.system.errors import Refusal
 
 FOLDER = "/data/local/tmp/halfbyte"  # adb's shell may run programs only under /data/local/tmp
 

@@ -1,1 +1,1 @@
-"""Runs QNN programs on the HTP emulator."""
+"""Where Qualcomm's libraries are on this machine. The backend itself is `backends.qnn`."""

@@ -4,7 +4,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from runtime.errors import Refusal
+from runtime.system.errors import Refusal
 
 HTP_LIBRARY = "libQnnHtp.so"
 

@@ -1,4 +1,4 @@
-// The contract of Qualcomm's stock runner, which runtime/qnn/contract.py states. The caller keeps the cache.
+// The contract of Qualcomm's stock runner, which backends/qnn/contract.py states. The caller keeps the cache.
 
 #include <cstring>
 #include <numeric>

@@ -5,16 +5,16 @@ import torch
 
 import tiny
 from backends.qnn import lower
+from backends.qnn.host.engine import QnnEngine
+from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
 from export import api
-from export.activations import fit_biases
-from runtime.engine import EagerEngine
-from runtime.errors import Refusal
-from runtime.layers import quantized_weights
-from runtime.qnn.engine import QnnEngine
-from runtime.weights import SMALLEST_SCALE, QuantizedWeight
-from runtime.xnnpack import XnnpackEngine
+from export.quantize.activations import fit_biases
+from runtime.engines.engine import EagerEngine
+from runtime.model.layers import quantized_weights
+from runtime.quantized.weights import SMALLEST_SCALE, QuantizedWeight
+from runtime.system.errors import Refusal
 
 CHUNK = 8
 

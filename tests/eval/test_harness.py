@@ -9,7 +9,7 @@ import tiny
 from eval import llama as cli
 from eval.harness import EngineLM, metrics
 from export import llama as export_cli
-from runtime.session import Runnable
+from runtime.engines.runnable import Runnable
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from backends.qnn import constants
 from export import llama as cli
 from runtime.bundle import sha256
 from runtime.checkpoint.load import load_model
-from runtime.layers import quantized_weights
+from runtime.model.layers import quantized_weights
 
 FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 64, "--limit", 2, "--max-kl", 2
 
@@ -105,14 +105,14 @@ def test_help_imports_no_heavy_library():
     code = "import sys, export.llama, eval.llama, runtime.generate, runtime.inspect"
     code += "; export.llama.parser(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "export.recipe" in loaded and not {"torch", "transformers", "numpy"} & set(loaded)
+    assert "export.recipe.options" in loaded and not {"torch", "transformers", "numpy"} & set(loaded)
 
 
 def test_quantizing_and_checking_import_neither_executorch_nor_qnn(checkpoint, tmp_path):
     code = "import sys, export.llama; assert not export.llama.main(sys.argv[1:]); print(*sys.modules)"
     arguments = [sys.executable, "-c", code, "--model", checkpoint, *map(str, FAST), "--eval-only", "-o", tmp_path]
     loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
-    assert "export.layerwise" in loaded and not {"executorch", "onnxruntime_qnn"} & set(loaded)
+    assert "export.weights.layerwise" in loaded and not {"executorch", "onnxruntime_qnn"} & set(loaded)
 
 
 def test_without_the_qnn_wheel_the_rest_works_and_qnn_says_what_it_needs(checkpoint, tmp_path, command, monkeypatch):

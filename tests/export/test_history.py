@@ -10,7 +10,7 @@ import pytest
 import tiny
 from export import api, llama
 from runtime import inspect
-from runtime.activations import are_rounded
+from runtime.model.activations import are_rounded
 
 FAST = "--effort", "quick", "--calibration_samples", 8, "--max_seq_len", 48, "--limit", 2
 FIXTURES = Path(__file__).parents[1] / "fixtures"

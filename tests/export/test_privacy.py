@@ -9,7 +9,7 @@ import pytest
 
 import tiny
 from export import llama
-from runtime.privacy import without_folders
+from runtime.system.privacy import without_folders
 
 
 def edit_json(path, **changes):

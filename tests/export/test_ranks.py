@@ -13,8 +13,8 @@ import tiny
 from export import llama
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
-from runtime.layers import quantized_weights
-from runtime.taps import encodings
+from runtime.model.layers import quantized_weights
+from runtime.quantized.taps import encodings
 
 
 def test_torchrun_writes_one_bundle_as_good_as_a_single_process_does(checkpoint, tmp_path, command):

@@ -7,9 +7,9 @@ import pytest
 
 from runtime import bench
 from runtime.checkpoint.load import load_model
-from runtime.engine import EagerEngine
-from runtime.generation import Decoding
-from runtime.timing import peak_memory, time_once
+from runtime.decoding.loop import Decoding
+from runtime.decoding.timing import peak_memory, time_once
+from runtime.engines.engine import EagerEngine
 
 SHORT = "--prompt_tokens", 8, "--max_new_tokens", 4, "--runs", 1
 
@@ -66,4 +66,4 @@ def test_flags_that_cannot_work_are_refused_before_loading(checkpoint, command, 
 def test_help_imports_no_torch():
     arguments = [sys.executable, "-X", "importtime", "-m", "runtime.bench", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
-    assert "--batch_size" in done.stdout and "runtime.cli" in done.stderr and "torch" not in done.stderr
+    assert "--batch_size" in done.stdout and "runtime.cli.terminal" in done.stderr and "torch" not in done.stderr

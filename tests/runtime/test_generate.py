@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import tiny
 from runtime import generate as cli
 from runtime.checkpoint.load import load_model
-from runtime.conversation import Conversation
-from runtime.engine import EagerEngine, Engine
-from runtime.generation import Decoding, generate, stream
-from runtime.sampling import Sampling, draw
+from runtime.decoding.conversation import Conversation
+from runtime.decoding.loop import Decoding, generate, stream
+from runtime.decoding.sampling import Sampling, draw
+from runtime.engines.engine import EagerEngine, Engine
 
 PLAIN = Decoding(speculate=False)
 

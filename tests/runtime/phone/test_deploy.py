@@ -172,4 +172,4 @@ def test_help_imports_no_heavy_library():
     arguments = [sys.executable, "-X", "importtime", "-m", "runtime.deploy", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True, cwd=Path(deploy.__file__).parents[1])
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "--qnn-libs" in done.stdout and "runtime.cli" in loaded and not {"torch", "numpy"} & loaded
+    assert "--qnn-libs" in done.stdout and "runtime.cli.terminal" in loaded and not {"torch", "numpy"} & loaded

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import tiny
+from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import build_program, compile_program
 from export import api
-from runtime.generation import generate
-from runtime.qnn.engine import QnnEngine
+from runtime.decoding.loop import generate
+from runtime.engines.runnable import Runnable
 from runtime.qnn.sdk import library_folder
-from runtime.session import Runnable
 
 needs_libpython = pytest.mark.skipif(
     not sysconfig.get_config_var("Py_ENABLE_SHARED"), reason="text and the llama:: kernels need a shared libpython"

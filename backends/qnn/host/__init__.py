@@ -1,0 +1,1 @@
+"""Runs and opens QNN programs on this machine, with Qualcomm's x86 libraries."""

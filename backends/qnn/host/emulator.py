@@ -1,0 +1,117 @@
+"""Drives a QNN `.pte` as its stock runner does. This module runs inside a `QnnProcess`."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.runtime import Runtime
+
+from backends.qnn.contract import ATTEND, DECODE, PREFILL
+from backends.qnn.host.exposed import DTYPES, expose_caches
+from runtime.engines.pte.text_runner import FORWARD, constant
+
+
+class InPlace:
+    chunk, logits_encoding = 1, (1.0, 0)
+
+    def __init__(self, path: Path, program: Any) -> None:
+        self.path, self.program, self.method = path, program, program.load_method(FORWARD)
+        self.context = constant(program, "get_max_context_len")
+        self.caches: list[np.ndarray] = []  # none while the delegate keeps them
+
+    def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
+        inputs = [torch.tensor([tokens]), torch.tensor([start]), *map(torch.from_numpy, self.caches)]
+        return [output.numpy() for output in self.method.execute(inputs)]
+
+    def open_cache(self) -> bool:
+        """Go on in a copy of the program whose cache is ours. What the delegate's own cache held is lost."""
+        if self.caches:
+            return True
+        del self.method, self.program  # else ExecuTorch would take the copy's contexts for those already loaded
+        copy = Path("exposed.pte")  # in the process's own temporary folder
+        self.caches = [np.zeros(port.shape, DTYPES[port.data_type]) for port in expose_caches(self.path, copy)]
+        self.keys, self.values = self.caches[0::2], self.caches[1::2]
+        self.program = Runtime.get().load_program(copy)
+        self.method = self.program.load_method(FORWARD)
+        copy.unlink()
+        return False
+
+
+class Concat:
+    def __init__(self, program: Any) -> None:
+        self.program = program
+        self.methods = {name: self.program.load_method(name) for name in (PREFILL, DECODE)}
+        _, _, self.chunk, self.context = self.methods[PREFILL].metadata.input_tensor_meta(1).sizes()
+        layers, heads, dim = (self.constant(name) for name in ("n_layers", "n_kv_heads", "head_dim"))
+        dtype = np.dtype(f"uint{self.constant('kv_io_bit_width')}")
+        self.keys = np.zeros((layers, 1, heads, dim, self.context), dtype)
+        self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
+        self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
+        self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
+
+    def open_cache(self) -> bool:
+        return True
+
+    def constant(self, name: str) -> Any:
+        return constant(self.program, f"get_{name}")
+
+    def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
+        """A decode step for one token, else a prefill chunk, padded if it is short. Gives logits, then any probes."""
+        count = len(tokens)
+        method, width = (DECODE, 1) if count == 1 else (PREFILL, self.chunk)
+        past = self.context - width
+        mask = np.zeros((1, 1, width, self.context), np.uint16)
+        mask[..., :start] = ATTEND
+        mask[..., past:] = np.tri(width) * ATTEND
+        ids = np.array([tokens + [0] * (width - count)], np.int32)
+        positions = np.arange(start, start + width, dtype=np.int32)[None]
+        masks = [mask]
+        if self.window:
+            ages = positions.T - np.concatenate([np.arange(past), positions[0]])
+            masks.append(mask * (ages < self.window))
+        inputs = [ids, *masks, positions, *self.keys[..., :past], *self.values[..., :past, :]]
+        outputs = self.methods[method].execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
+        logits, *entries = (output.numpy() for output in outputs)
+        layers = len(self.keys)
+        self.keys[..., start : start + count] = np.stack(entries[:layers])[..., :count]
+        self.values[..., start : start + count, :] = np.stack(entries[layers : 2 * layers])[..., :count, :]
+        return [output[:, :count] for output in (logits, *entries[2 * layers :])]
+
+
+@cache
+def load(path: Path) -> InPlace | Concat:
+    program = Runtime.get().load_program(path)
+    return InPlace(path, program) if FORWARD in program.method_names else Concat(program)
+
+
+def describe(path: Path) -> tuple[int, int, float, int]:
+    """The prefill length, the context length, and the scale and zero point of the logits."""
+    emulator = load(path)
+    scale, zero = emulator.logits_encoding
+    return emulator.chunk, emulator.context, scale, zero
+
+
+def step(path: Path, tokens: list[int], start: int) -> list[np.ndarray]:
+    return load(path).step(tokens, start)
+
+
+def open_cache(path: Path) -> bool:
+    """Make ready for `write_cache`. Says whether the cache still holds its entries."""
+    return load(path).open_cache()
+
+
+def write_cache(path: Path, layer: int, start: int, keys: np.ndarray, values: np.ndarray) -> None:
+    """Codes for N positions: keys [1, K, D, N] and values [1, K, N, D]."""
+    emulator, end = load(path), start + keys.shape[-1]
+    emulator.keys[layer][..., start:end] = keys
+    emulator.values[layer][..., start:end, :] = values
+
+
+def flip_cache(path: Path, layers: list[int], slots: range) -> None:
+    """Move each code in these slots by half of its range. Doing so again restores them."""
+    emulator, chosen = load(path), slice(slots.start, slots.stop)
+    for layer in layers:
+        for codes in (emulator.keys[layer][..., chosen], emulator.values[layer][..., chosen, :]):
+            codes ^= 1 << (8 * codes.itemsize - 1)

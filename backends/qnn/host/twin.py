@@ -1,0 +1,88 @@
+"""Compares the phone's `.pte` with its twin, which the emulator ran. This module runs inside a `QnnProcess`.
+
+The emulator cannot load contexts whose methods share weights, so the phone's file is opened instead of run.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+
+from backends.qnn.host.system import open_context
+from backends.qnn.host.weights import BLOCK, blocks, count_missing, hashes, weight_hashes
+from runtime.engines.pte.contents import Contents, read_contents
+from runtime.records.verification import Twin
+from runtime.system.errors import CheckFailed
+
+
+def compare(phone_file: Path, twin_file: Path, soc: str, digests: Collection[str] | None, identical: bool) -> Twin:
+    """Raises `CheckFailed` at the first difference. `digests` are those of the contexts that the compiler returned."""
+    phone, twin = read_contents(phone_file), read_contents(twin_file)
+    if not phone.is_whole():
+        raise CheckFailed("It is cut short, or has stray bytes outside its contexts.")
+    compare_methods(phone, twin)
+
+    callers = defaultdict(list)  # for each context of the phone's file, the methods that call it and the twin's context
+    for plan, twin_plan in zip(phone.program.execution_plan, twin.program.execution_plan, strict=True):
+        for delegate, twin_delegate in zip(plan.delegates, twin_plan.delegates, strict=True):
+            compare_settings(delegate, twin_delegate, soc)
+            callers[delegate.processed.index].append((plan.name, twin_delegate.processed.index))
+
+    weight_bytes = []
+    for number, (segment, methods) in enumerate(callers.items(), 1):
+        context, name = phone.segment(segment), f"Context {number} of {len(callers)}"
+        info = open_context(context)
+        if info.soc != QcomChipset[soc]:
+            raise CheckFailed(f"{name} was compiled for a SoC other than {soc}.")
+        if not identical:
+            held = np.sort(hashes(blocks(context)))
+            for method, twin_segment in methods:
+                twin_context = twin.segment(twin_segment)
+                twin_info = open_context(twin_context)
+                if info.compiler != twin_info.compiler or info.graphs.get(method) != twin_info.graphs[method]:
+                    raise CheckFailed(f"{name} does not have the graph, ports and encodings of {method}.")
+                weights = weight_hashes(twin_context)
+                if missing := count_missing(weights, held):
+                    raise CheckFailed(f"{name} lacks {missing * BLOCK:,} bytes of the weights of {method}.")
+                weight_bytes.append(len(weights) * BLOCK)
+        if digests is not None and hashlib.sha256(context).hexdigest() not in digests:
+            raise CheckFailed(f"{name} is not as the compiler returned it.")
+    return Twin(identical, len(callers), sum(weight_bytes) if all(weight_bytes) else 0, digests is not None)
+
+
+def compare_methods(phone: Contents, twin: Contents) -> None:
+    """Everything around the contexts: each method's tensors, memory and calls, and the constants that it returns."""
+
+    def outline(plan: Any) -> Any:
+        return replace(plan, delegates=[(delegate.id, delegate.processed.location) for delegate in plan.delegates])
+
+    def rest(program: Any) -> Any:
+        return replace(program, execution_plan=[plan.name for plan in program.execution_plan], segments=[])
+
+    if rest(phone.program) != rest(twin.program):
+        raise CheckFailed("It has other methods.")
+    for plan, twin_plan in zip(phone.program.execution_plan, twin.program.execution_plan, strict=True):
+        if outline(plan) != outline(twin_plan):
+            raise CheckFailed(f"Its method {plan.name} differs.")
+
+
+def compare_settings(delegate: Any, twin_delegate: Any, soc: str) -> None:
+    """The compile spec, which the phone's runtime reads. Only the sharing of weights may differ."""
+
+    def settings(specs: list[Any]) -> dict[str, Any]:
+        found = {spec.key: flatbuffer_to_option(spec.value) for spec in specs}
+        for options in found.values():
+            options.backend_options.htp_options.use_weight_sharing = False
+        return found
+
+    found = settings(delegate.compile_specs)
+    if found != settings(twin_delegate.compile_specs):
+        raise CheckFailed("Its compile spec differs.")
+    if any(options.soc_info.soc_model != QcomChipset[soc] for options in found.values()):
+        raise CheckFailed(f"Its compile spec names a SoC other than {soc}.")

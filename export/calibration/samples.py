@@ -1,0 +1,134 @@
+"""The token sequences that weights are solved on and that ranges are observed on."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eval.data.chats import chat_sequences, for_model
+from eval.data.documents import SEPARATOR, Document
+from eval.tasks import TaskRun
+from export.calibration.self_written import write_samples
+from export.calibration.user_data import file_documents, passages, task_documents
+from export.recipe.modes import EFFORTS
+from export.recipe.options import Recipe
+from runtime.model.model import Model
+from runtime.system import ranks
+from runtime.system.errors import Refusal
+from runtime.tokenizer.tokenizer import Tokenizer
+
+HELD_OUT = 8  # samples kept from the solver, on which the tool makes its own choices
+RANGE_TOKENS = 2048
+FIRST_TOKENS = 256
+RANGE_SAMPLES, RANGE_LENGTH = 16, 128  # all that is needed when no weight is fitted to data
+PASSAGE = 8  # characters for each token of a sample, so a passage is a few samples' worth
+KEPT = 32  # characters kept of a file for each token wanted; no tokenizer's tokens are as long on average
+
+
+@dataclass(frozen=True)
+class Calibration:
+    samples: Tensor  # [count, length]
+    held_out: Tensor
+    own: Tensor  # written by the model, in both plain text and its chat template
+    source: str
+
+    def long_sequences(self, context: int) -> list[list[int]]:
+        """Samples joined end to end to fill whole contexts, since ranges must hold to the last position."""
+        pools = [self.own] if self.source == "the model" else [self.own, self.samples]
+        wanted = -(-RANGE_TOKENS // context) * context
+        streams = (pool.flatten().repeat(-(-wanted // pool.numel()))[:wanted] for pool in pools)
+        return [sequence for stream in streams for sequence in stream.view(-1, context).tolist()]
+
+
+def user_documents(recipe: Recipe) -> list[Document]:
+    """Read before the model is, so that a bad file is refused at once."""
+    documents: list[Document] = []
+    if recipe.calibration_data:
+        most = recipe.calibration_samples or max(effort.samples for effort in EFFORTS.values())
+        length = recipe.calibration_seq_length
+        budget = KEPT * max(most + HELD_OUT, RANGE_SAMPLES) * length
+        documents += file_documents(str(recipe.calibration_data), PASSAGE * length, budget, recipe.seed)
+    if (prompt := recipe.calibration_prompt) is not None:
+        if not prompt.strip() or prompt != prompt.encode(errors="replace").decode():
+            raise Refusal("--calibration_prompt must be some text, in UTF-8.")
+        documents.append(prompt)
+    if recipe.calibration_tasks:
+        for task in TaskRun(recipe.calibration_tasks, recipe.include_path).load().values():
+            documents += task_documents(task, recipe.calibration_limit)
+    return documents
+
+
+def cut_samples(
+    documents: list[Document], tokenizer: Tokenizer, count: int, length: int, seed: int, context: int | None = None
+) -> Tensor:
+    """Up to `count` samples of `length` tokens, drawn evenly from the documents. Only those drawn are tokenized.
+
+    A chat is never cut from its system prompt. If one is longer than `length`, the samples are as long as it is,
+    up to `context`, and there are fewer of them.
+    """
+    rng, tokens = random.Random(seed), count * length
+    parts = list(passages((for_model(document, tokenizer) for document in documents), PASSAGE * length))
+    rng.shuffle(parts)
+    drawn: list[tuple[list[int], bool]] = []  # ids, and whether they are a chat's
+    room = tokens
+    for part in parts:
+        if room <= 0:
+            break
+        if isinstance(part, str):
+            sequences = [tokenizer.encode(part + SEPARATOR)]
+        else:
+            sequences = chat_sequences(part, tokenizer, context or length)
+        drawn += [(ids, not isinstance(part, str)) for ids in sequences]
+        room -= sum(map(len, sequences))
+    longer = max([length, *(len(ids) for ids, is_chat in drawn if is_chat)])
+    rng.shuffle(drawn)  # the parts of a long chat lie together
+    samples = pack(drawn, tokenizer.prefix, longer)
+    return torch.tensor(samples[: as_many_tokens(count, length, longer)], dtype=torch.long).view(-1, longer)
+
+
+def pack(drawn: list[tuple[list[int], bool]], prefix: list[int], length: int) -> list[list[int]]:
+    """Text runs on from one sample into the next. A chat that does not fit starts again in the next."""
+    samples: list[list[int]] = []
+    current: list[int] = []
+    for ids, is_chat in drawn:
+        while ids:
+            if not current and not is_chat and ids[: len(prefix)] != prefix:
+                current = list(prefix)
+            room = length - len(current)
+            current += ids[:room]
+            ids = ids if is_chat and len(ids) > room else ids[room:]
+            if len(current) == length:
+                samples.append(current)
+                current = []
+    if current:  # the last few tokens count too: repeat them to fill a sample
+        samples.append((current * length)[:length])
+    return samples
+
+
+def as_many_tokens(count: int, length: int, longer: int) -> int:
+    """How many samples of `longer` tokens stand for `count` of `length`."""
+    return math.ceil(count * length / longer)
+
+
+def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) -> Calibration:
+    """`count` samples' worth of tokens, and some held out. The model writes what the user's documents do not supply."""
+    context = model.decoder.context
+    length = min(recipe.calibration_seq_length, context, *(() if count else (RANGE_LENGTH,)))
+    wanted = count + HELD_OUT if count else RANGE_SAMPLES
+    given = cut_samples(documents, model.tokenizer, wanted, length, recipe.seed, context)
+    longer = given.shape[1]
+    total, held_out = as_many_tokens(wanted, length, longer), as_many_tokens(HELD_OUT, length, longer)
+    if count:
+        total = max(total, held_out + min(count, ranks.world()))  # each rank solves on samples of its own
+    written = max(total - len(given), as_many_tokens(RANGE_SAMPLES, length, longer))
+    own = write_samples(model, written, longer, recipe.seed)
+    pool = torch.cat([given, own])[:total]
+    if not documents:
+        source = "the model"
+    elif len(given) == total:
+        source = "your data"
+    else:
+        source = f"your data ({len(given)} samples) and the model"
+    return Calibration(pool[:-held_out] if count else pool, pool[-held_out:], own, source)

@@ -1,0 +1,1 @@
+"""What is shown before a bundle is called verified: its quality, its program and its tokenizer."""

@@ -1,0 +1,51 @@
+"""The KL after each stage, on the start of the check text. It is reported, and never steers a choice."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from eval.metrics import divergence
+from export.workspace.steps import Work
+from runtime.checkpoint.digests import digest
+from runtime.model.decoder import Decoder
+from runtime.model.hooks import watching
+from runtime.model.model import Model
+
+PROBE_TOKENS, LAYER_TOKENS = 512, 96
+
+
+class Ladder:
+    def __init__(self, model: Model, window: list[int], work: Work) -> None:
+        self.model, self.tokens = model, torch.tensor([window[:PROBE_TOKENS]], device=model.decoder.device)
+        self.work = work.part("ladder", self.tokens)
+        self.rungs: dict[str, float] = {}
+
+    @cached_property
+    def expected(self) -> Tensor:
+        return self.logits(self.model.decoder)
+
+    def logits(self, decoder: Decoder) -> Tensor:
+        return decoder(self.tokens)[0, :, : len(self.model.tokenizer)].cpu()
+
+    def add(self, name: str, decoder: Decoder) -> None:
+        def measure() -> float:
+            return divergence(self.expected, self.logits(decoder)).mean().item()
+
+        self.rungs[name] = self.work.keep(digest(name), measure)
+
+    def by_layer(self, decoder: Decoder, rotated: Callable[[Tensor], Tensor]) -> list[float]:
+        """After each layer, the stream's error as a share of its length. `rotated` puts the source's in our basis."""
+
+        def streams(model: Decoder) -> list[Tensor]:
+            seen: list[Tensor] = []
+            with watching(dict.fromkeys(model.blocks, seen.append)):
+                model.hidden(self.tokens[:, :LAYER_TOKENS])
+            return seen
+
+        def measure() -> list[float]:
+            pairs = zip(map(rotated, streams(self.model.decoder)), streams(decoder), strict=True)
+            return [((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).mean().item() for exact, ours in pairs]
+
+        return self.work.keep("layers", measure)

@@ -1,0 +1,90 @@
+"""Which options take effect. One that would do nothing is refused, and a record holds only those that did something."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from export.recipe.modes import EFFORTS
+from export.recipe.options import AUTOROUND, MIXED, ROUNDING, Recipe
+from runtime.source import public_name
+from runtime.system.errors import Refusal
+from runtime.system.privacy import last_name
+
+Idle = dict[str, str]  # options that would do nothing, and for each, why and what to do
+
+
+def group(title: str) -> tuple[str, ...]:
+    return tuple(option.name for option in fields(Recipe) if option.metadata["group"] == title)
+
+
+GRID_OPTIONS = ("group_size", "asymmetric", "head_bits", "embedding_bits", "embedding_group", *group(MIXED))
+WEIGHT_OPTIONS = ("effort", "seed", "calibration_samples", *GRID_OPTIONS, *group(ROUNDING), *group(AUTOROUND))
+DATA_OPTIONS = ("calibration_data", "calibration_prompt", "calibration_tasks", "calibration_limit")
+PROGRAM_OPTIONS = ("output_name", "prefill_len", "kv_cache", "shards", "verify")
+PATH_OPTIONS = ("calibration_data", "include_path", "text")
+
+
+def idle_anyway(recipe: Recipe) -> Idle:
+    idle = Idle()
+    if recipe.scheme.backend is None:
+        why = f"{recipe.mode[0]} is a checkpoint that is compiled for no phone. Drop it, or use -qmode 16a4w."
+        idle |= dict.fromkeys(("soc_model", "kv_cache", "output_name"), why)
+    if not recipe.tasks:
+        idle |= dict.fromkeys(("num_fewshot", "batch_size"), "No task is run. Drop it, or give --tasks.")
+    if not recipe.calibration_tasks:
+        idle["calibration_limit"] = "It counts a task's documents. Drop it, or give --calibration_tasks."
+    if not recipe.tasks and not recipe.calibration_tasks:
+        idle["include_path"] = "No task is named. Drop it, or give --tasks."
+    return idle
+
+
+def idle_in_solving(recipe: Recipe, fitted: bool) -> Idle:
+    """`fitted` says whether any weight is fitted to calibration text."""
+    idle, refined = idle_anyway(recipe), EFFORTS[recipe.effort].refined
+    if recipe.solver != "autoround":
+        idle |= dict.fromkeys(
+            group(AUTOROUND), f"It is autoround's. Drop it, or use -qmode {recipe.mode[0]}-autoround."
+        )
+    if not fitted or not (refined or recipe.solver == "gptq"):
+        why = f"Nothing is rounded with error compensation. Drop it, or use -qmode {recipe.mode[0]}-gptq."
+        idle |= dict.fromkeys(group(ROUNDING), why)
+    if not (fitted or refined or recipe.scheme.backend == "qnn"):
+        idle |= dict.fromkeys(DATA_OPTIONS, "This recipe uses no data. Drop it, or use --effort quick.")
+    return idle
+
+
+def idle_in_reuse(recipe: Recipe) -> Idle:
+    """For weights that are kept. Only static activation ranges still learn from data."""
+    solved = (*WEIGHT_OPTIONS, *(() if recipe.scheme.backend == "qnn" else DATA_OPTIONS))
+    why = "These weights are already solved. Drop it, or start from the float model."
+    return idle_anyway(recipe) | dict.fromkeys(solved, why)
+
+
+def refuse_idle(recipe: Recipe, idle: Idle, already: Mapping[str, Any] | None = None) -> None:
+    """`already` is the record of an earlier run. An option that only repeats it is no mistake."""
+    given = publishable(recipe)
+    for name, why in idle.items():
+        asked = getattr(recipe, name) != getattr(Recipe, name)
+        if asked and given[name] != (already or {}).get(name):
+            flag = f"--no-{name}" if getattr(recipe, name) is False else f"--{name}"
+            raise Refusal(f"{flag} would do nothing. {why}")
+
+
+def publishable(recipe: Recipe) -> dict[str, Any]:
+    """Every option as a JSON value, with no path of this machine and none of the user's text."""
+    options = asdict(recipe) | {"model": public_name(recipe.model), "output_dir": None}
+    options["reference"] = recipe.reference and public_name(recipe.reference)
+    options["calibration_prompt"] = recipe.calibration_prompt and f"({len(recipe.calibration_prompt)} characters)"
+    options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
+    return json.loads(json.dumps(options))
+
+
+def in_effect(recipe: Recipe, solved: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The options for the record. `solved` is the record of the run that solved the weights, which says how."""
+    options = publishable(recipe)
+    if solved is not None:
+        options = {name: value for name, value in options.items() if name not in WEIGHT_OPTIONS}
+        options |= {name: solved[name] for name in WEIGHT_OPTIONS if name in solved}
+    unused = [*(() if recipe.lowers else PROGRAM_OPTIONS), *(() if recipe.scheme.backend == "qnn" else ["soc_model"])]
+    return {name: value for name, value in options.items() if name not in unused}

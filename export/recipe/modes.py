@@ -1,0 +1,60 @@
+"""What `-qmode SCHEME-SOLVER` and `--effort` mean."""
+
+from dataclasses import dataclass
+
+from runtime.system.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int  # of the decoder's weights
+    backend: str | None  # None: weights only, saved as a checkpoint and not lowered
+    group_size: int | None = None  # the default
+    rare_share: float = 0.0  # of the 8-bit head's rows: those of the rarest tokens, which get 4 bits
+    floating: bool = False  # the codes are fp8
+
+
+SCHEMES = {
+    "16a4w": Scheme(4, "qnn", rare_share=3 / 8),
+    "16a8w": Scheme(8, "qnn"),
+    "8da4w": Scheme(4, "xnnpack", group_size=32, rare_share=7 / 8),
+    "8da8w": Scheme(8, "xnnpack"),
+    "int4": Scheme(4, None),
+    "int8": Scheme(8, None),
+    "fp8": Scheme(8, None, floating=True),
+}
+SOLVERS = ("hqq", "rtn", "gptq", "autoround")
+DEFAULT_SOLVER = "hqq"
+
+
+@dataclass(frozen=True)
+class Effort:
+    samples: int  # calibration samples for the weights
+    refined: bool = True  # transforms, and error-compensated rounding fitted to the float model
+    gradient_samples: int = 0  # of those, how many weigh each layer's outputs by the loss gradient
+    layer_samples: int | None = None  # of those, how many the layers are fitted to; None: all
+    distill: bool = False
+
+
+EFFORTS = {
+    "none": Effort(64, refined=False),
+    "quick": Effort(48),
+    "standard": Effort(120, gradient_samples=64),
+    "max": Effort(640, gradient_samples=256, layer_samples=384, distill=True),
+}
+
+
+def scheme_name(backend: str | None, bits: int, floating: bool = False) -> str:
+    """The backend's scheme for such weights: the narrowest that holds them."""
+    own = {name: scheme for name, scheme in SCHEMES.items() if scheme.backend == backend}
+    fitting = [name for name, scheme in own.items() if scheme.bits >= bits]
+    return next((name for name in fitting if own[name].floating == floating), fitting[0])
+
+
+def parse_mode(mode: str) -> tuple[str, str]:
+    scheme, _, solver = mode.removeprefix("torchao-").partition("-")
+    if scheme not in SCHEMES:
+        raise Refusal(f"-qmode {mode}: the scheme must be one of {', '.join(SCHEMES)}, as in 16a4w-hqq.")
+    if solver and solver not in SOLVERS:
+        raise Refusal(f"-qmode {mode}: the solver must be one of {', '.join(SOLVERS)}, as in {scheme}-hqq.")
+    return scheme, solver or DEFAULT_SOLVER

@@ -1,0 +1,183 @@
+"""Every option of an export, with its default. The command line is generated from this."""
+
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from backends.qnn.socs import Soc, find_soc
+from export.recipe.modes import EFFORTS, SCHEMES, Scheme, parse_mode, scheme_name
+from runtime import defaults
+from runtime.source import Source
+from runtime.system.errors import Refusal
+
+if TYPE_CHECKING:  # the backends import torch, which --help must not wait for
+    from backends.target import Target
+
+MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
+ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
+BACKENDS = ("qnn", "xnnpack")
+CACHES = ("concat", "inplace")
+PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
+
+
+def option(default: Any, group: str, text: str, *flags: str, least: float | None = None, **extra: Any) -> Any:
+    """A field. `flags` are other spellings of it, `least` is its lowest value, and `extra` goes to argparse."""
+    return field(default=default, metadata={"group": group, "help": text, "flags": flags, "least": least, **extra})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: Source = option(defaults.MODEL, MODEL, "a hub id, or a float or quantized checkpoint folder")
+    reference: Source | None = option(
+        None, MODEL, "where the float model is now, for a quantized --model", metavar="SOURCE"
+    )
+    output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
+    output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
+    save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
+    device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
+    backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=BACKENDS)
+    soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
+    max_seq_len: int | None = option(
+        None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
+    )
+    prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
+    kv_cache: str | None = option(
+        None, MODEL, "QNN: concat (default) for Qualcomm's runner, inplace for TextLLMRunner", choices=CACHES
+    )
+    shards: int | None = option(None, MODEL, "HTP contexts (default: the fewest that hold the model)", least=1)
+
+    quantization_mode: str | None = option(
+        None, WEIGHTS, "SCHEME-SOLVER (default: a quantized model's own, else 16a4w-hqq)", "-qmode"
+    )
+    effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
+    group_size: int | None = option(
+        None, WEIGHTS, "a scale for every N inputs; 0 is per-channel (default: 32 in 8da4w, else 0)", "-G", least=0
+    )
+    asymmetric: bool = option(False, WEIGHTS, "give weights zero points; for int4 and int8 only")
+    head_bits: int | None = option(
+        None, WEIGHTS, "of the output layer (default: 8, but 4 for rare tokens in 16a4w and 8da4w)", choices=(4, 8)
+    )
+    embedding_bits: int = option(8, WEIGHTS, "of the embedding", choices=(4, 8))
+    embedding_group: int | None = option(None, WEIGHTS, "a scale for every N of its columns; not in QNN", least=2)
+    kv_bits: int | None = option(None, WEIGHTS, "of the cache (default: 8, or 16 if 8 costs too much)", choices=(8, 16))
+    seed: int = option(0, WEIGHTS, "the same seed gives the same weights", least=0)
+
+    target_kl: float | None = option(None, MIXED, "promote layers until KL is at most this", least=1e-4)
+    target_size: float | None = option(None, MIXED, "promote layers while the file fits this many MB", least=1e-3)
+    pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in '*.v_proj=8' or '*.mlp.*=4g32'; repeatable")
+
+    calibration_data: str | None = option(
+        None, DATA, "a file of text, records or chats (default: the model writes its own)"
+    )
+    calibration_prompt: str | None = option(None, DATA, "calibration text, given on the command line")
+    calibration_tasks: tuple[str, ...] = option((), DATA, "lm-eval tasks whose training text is used")
+    calibration_limit: int | None = option(None, DATA, "documents to take from each task", least=1)
+    calibration_samples: int | None = option(None, DATA, "default: set by --effort", least=1)
+    calibration_seq_length: int = option(256, DATA, "tokens in a sample; at most the context length", least=8)
+    include_path: Path | None = option(None, DATA, "a folder of your own lm-eval task files")
+
+    act_order: bool = option(True, ROUNDING, "round the columns that matter most first")
+    damping: float = option(0.025, ROUNDING, "added to the Hessian's diagonal, as a share of its mean", least=0)
+    block_size: int = option(32, ROUNDING, "columns between updates; changes only the speed", least=1)
+    static_groups: bool = option(
+        True, ROUNDING, "keep the first group scales; if not, fit them to the compensated weights and round again"
+    )
+
+    iterations: int = option(200, AUTOROUND, "steps for each block", least=1)
+    rounding_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
+    scale_lr: float | None = option(None, AUTOROUND, "default: 1/iterations", least=0)
+    quantized_inputs: bool = option(
+        True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'"
+    )
+
+    text: Path | None = option(None, CHECKS, "a file of text or chats for the eager check (default: a built-in one)")
+    limit: int | None = option(None, CHECKS, "check only the first N windows, or N documents of each task", least=1)
+    tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
+    num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
+    batch_size: int = option(defaults.TASK_BATCH, CHECKS, "for tasks", least=1)
+    max_kl: float = option(0.25, CHECKS, "a model whose KL is past this is not lowered", least=0)
+    verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
+    eval_only: bool = option(False, CHECKS, "quantize and check, but write no .pte")
+
+    def __post_init__(self) -> None:
+        for name, spec in self.__dataclass_fields__.items():
+            value, least, choices = getattr(self, name), spec.metadata["least"], spec.metadata.get("choices")
+            if value is not None and least is not None and not value >= least:
+                raise Refusal(f"--{name} must be at least {least}.")
+            if value is not None and choices and value not in choices:
+                raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
+        if self.output_name and (Path(self.output_name).name != self.output_name or "emulator" in self.output_name):
+            raise Refusal("-n takes a plain file name other than emulator.pte. Give the folder with -o.")
+        if self.target_kl and self.target_size:
+            raise Refusal("Give --target-kl or --target-size, not both.")
+        if (self.target_kl or self.target_size) and (self.scheme.bits == 8 or self.effort == "none"):
+            raise Refusal("--target-kl and --target-size need a 4-bit scheme, and an effort above none.")
+        integer_only = self.pin or self.group_size or self.asymmetric or 4 in (self.head_bits, self.embedding_bits)
+        if self.scheme.floating and (integer_only or self.solver not in ("hqq", "rtn")):
+            raise Refusal("fp8 rounds each channel to nearest, and has no other options. For those, use -qmode int8.")
+        for pin in self.pin:
+            if not PIN.fullmatch(pin):
+                raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")
+        if self.asymmetric and self.scheme.backend:
+            raise Refusal("The phone's kernels take no zero points on weights. Drop --asymmetric, or use -qmode int4.")
+        find_soc(self.soc_model)
+        if self.backend and self.backend != self.scheme.backend:
+            schemes = " or ".join(name for name, scheme in SCHEMES.items() if scheme.backend == self.backend)
+            raise Refusal(
+                f"-qmode {self.quantization_mode} does not run on {self.backend.upper()}. For that, use {schemes}."
+            )
+        if self.scheme.backend != "qnn" and (self.kv_bits or self.shards or self.kv_cache == "concat"):
+            raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
+        if self.scheme.backend == "qnn" and self.embedding_group:
+            raise Refusal("The HTP looks up embedding rows with one scale each. Drop the group, as in -E 8,0.")
+        if self.prefill_len and not self.has_prefill_graph:
+            raise Refusal("Only QNN's concat cache has a prefill of fixed length. Drop --prefill_len.")
+        if self.kv_bits == 16 and not self.soc.has_wide_matmul:
+            raise Refusal(f"{self.soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
+
+    @property
+    def mode(self) -> tuple[str, str]:
+        """The scheme's name and the solver's."""
+        return parse_mode(self.quantization_mode or scheme_name(self.backend or BACKENDS[0], 4))
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.mode[0]]
+
+    @property
+    def solver(self) -> str:
+        return self.mode[1]
+
+    @property
+    def names_solver(self) -> bool:
+        return (self.quantization_mode or "").endswith(f"-{self.solver}")
+
+    @property
+    def soc(self) -> Soc:
+        return find_soc(self.soc_model)
+
+    @property
+    def has_prefill_graph(self) -> bool:
+        return self.scheme.backend == "qnn" and self.kv_cache != "inplace"
+
+    @property
+    def solving(self) -> dict[str, Any]:
+        """The options that can change the quantized model."""
+        unrelated = ["model", "reference", "output_dir", "output_name", "save_format", "device"]
+        unrelated += [] if self.target_size else ["prefill_len", "kv_cache", "shards"]
+        names = [f.name for f in fields(self) if f.metadata["group"] != CHECKS and f.name not in unrelated]
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def lowers(self) -> bool:
+        return self.scheme.backend is not None and not self.eval_only
+
+    @property
+    def target(self) -> "Target | None":
+        from backends.qnn.target import QnnTarget
+        from backends.xnnpack.target import XnnpackTarget
+
+        qnn = QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
+        targets: dict[str | None, Target] = {"qnn": qnn, "xnnpack": XnnpackTarget()}
+        return targets.get(self.scheme.backend)

@@ -1,0 +1,1 @@
+"""What an export shows of its result."""

@@ -1,0 +1,48 @@
+"""Writes `report.html`: one file, with no script and nothing to fetch."""
+
+import shlex
+from pathlib import Path
+
+import jinja2
+
+from eval.metrics import ROWS
+from export.report import summary
+from runtime import bundle
+from runtime.records.manifest import Manifest
+from runtime.records.verdict import Status, judge
+
+HEADLINES = {
+    Status.VERIFIED: "Checked and verified",
+    Status.UNVERIFIED: "Not verified",
+    Status.FAILED: "Do not ship this",
+}
+
+
+def commands(manifest: Manifest) -> dict[str, str]:
+    ask = f"--prompt {shlex.quote('What is the capital of France?')}" + (" --chat" if manifest.can_chat else "")
+    if manifest.target is None or bundle.PHONE_PTE not in manifest.files:
+        return {"Try the quantized checkpoint": f"python -m runtime.generate OUT/{bundle.QUANTIZED} {ask}"}
+    source = "OUT" if bundle.host_file(manifest.target.backend) in manifest.files else f"OUT/{bundle.QUANTIZED}"
+    libraries = " --qnn-libs $QNN_SDK_ROOT" if manifest.target.backend == "qnn" else ""
+    return {
+        "Check the files": "python -m runtime.inspect OUT",
+        "Try it on this machine": f"python -m runtime.generate {source} {ask}",
+        "Run it on a phone, over adb, with the runner that docs/phones.md builds": (
+            f"python -m runtime.deploy OUT{libraries} {ask}"
+        ),
+    }
+
+
+def write_report(folder: Path, manifest: Manifest) -> None:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    verdict = judge(manifest)
+    page = environment.get_template("report.html").render(
+        vars(manifest),
+        verdict=verdict,
+        headline=HEADLINES[verdict.status],
+        stretch=ROWS,
+        warnings=list(summary.warnings(manifest.check)),
+        facts=list(summary.size(manifest)),
+        commands=commands(manifest),
+    )
+    (folder / bundle.REPORT).write_text(page, encoding="utf-8")

@@ -1,0 +1,64 @@
+"""What an export prints when it ends: a table, or the manifest."""
+
+import json
+from pathlib import Path
+
+from runtime import bundle
+from runtime.cli.tables import print_rows
+from runtime.records.manifest import Manifest, Rows
+from runtime.records.scores import Check
+from runtime.records.verdict import judge
+
+
+def warnings(check: Check | None) -> Rows:
+    for answer in check.chat.answers if check and check.chat else ():
+        if answer.loops:
+            yield "Warning", f'the answer to "{answer.question}" repeats itself'
+
+
+def quality(check: Check) -> Rows:
+    text = check.text
+    yield "Reference", check.reference
+    yield "Perplexity", f"{text.perplexity:.2f} (reference {text.reference_perplexity:.2f}), on {text.tokens} tokens"
+    yield "KL, top-1", f"{text.kl:.4f}, {text.top1:.1%}"
+    if check.chat:
+        yield "On its own answers", f"KL {check.chat.score.kl:.4f}, top-1 {check.chat.score.top1:.1%}"
+    yield from warnings(check)
+    for task, figures in check.tasks.get("quantized", {}).items():
+        for name, value in figures.items():
+            if not name.endswith("_stderr"):
+                yield task, f"{name} {value:.4f} (reference {check.tasks['reference'][task][name]:.4f})"
+
+
+def solving(manifest: Manifest) -> Rows:
+    history = manifest.solved
+    if history.solved_again:
+        yield "Solved again", history.solved_again
+    for step in history.skipped_transforms:
+        yield "Transforms", step
+    for index, (name, kl) in enumerate(history.stages.items()):
+        yield "KL by stage" if index == 0 else "", f"{kl:.4f}  {name}"
+
+
+def size(manifest: Manifest) -> Rows:
+    grids = ", ".join(f"{count} x {grid}" for grid, count in manifest.solved.grids.items())
+    yield "Decoder weights", f"{manifest.bits_per_weight:.2f} bits each" + (f": {grids}" if grids else "")
+    if manifest.cache_bits:
+        yield "Context", f"{manifest.context} tokens, {manifest.cache_bits}-bit cache"
+    if program := manifest.files.get(bundle.PHONE_PTE):
+        yield bundle.PHONE_PTE, f"{program.bytes / 1e6:.1f} MB"
+    if program and manifest.target:
+        yield from manifest.target.phone_rows()
+
+
+def print_summary(folder: Path, manifest: Manifest) -> None:
+    rows = [*(quality(manifest.check) if manifest.check else ()), *solving(manifest)]
+    rows += manifest.verification.rows() if manifest.verification else []
+    rows += size(manifest)
+    rows += [("Time", f"{manifest.seconds['Total']:.0f} s"), ("Report", str(folder / bundle.REPORT))]
+    print()
+    print_rows([*rows, ("Written to", str(folder)), *judge(manifest).rows()])
+
+
+def print_json(_folder: Path, manifest: Manifest) -> None:
+    print(json.dumps(bundle.manifest_json(manifest)))

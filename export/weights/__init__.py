@@ -1,0 +1,1 @@
+"""Solves a whole model's weights. `export.solvers` does so for one matrix."""

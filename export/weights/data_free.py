@@ -1,0 +1,61 @@
+"""Solves each matrix by itself, with no data."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from backends.ir.bands import bands
+from export.solvers import Solver
+from export.transforms import Transformed
+from export.weights.plan import EMBEDDING, HEAD, Plan
+from export.weights.snapshots import CPU, Snapshot, restore, snapshot
+from export.workspace.steps import Work
+from runtime.model.decoder import Decoder
+from runtime.model.layers import ALL, Weighted, weighted
+from runtime.model.model import fork
+from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.system import ranks
+from runtime.system.progress import track
+
+
+def solve_tall(layer: Weighted, matrix: Callable[[slice], Tensor], grid: Grid, solver: Solver) -> Snapshot:
+    """The embedding or the head, whose rows `matrix` gives."""
+    parts = ranks.spread(lambda span: solver(matrix(span), grid).to(CPU), bands(layer.shape[0]))
+    layer.quantize(QuantizedWeight.stacked(parts))
+    return snapshot(layer)
+
+
+def start(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
+    """The decoder that a solution is built in, with its embedding and its last norm in place."""
+    decoder = fork(exact.source)
+    table, decoder.norm = decoder.embed_tokens, fork(exact.norm)
+    restore(table, work.keep("embedding", partial(solve_tall, table, exact.embedding, plan[EMBEDDING], solver)))
+    return decoder
+
+
+def solve_alone(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
+    def solve_block(index: int) -> Snapshot:
+        layers = weighted(block := exact.block(index))
+        solved = ranks.spread(lambda name: solver(layers[name].weight, plan[f"layers.{index}.{name}"]).to(CPU), layers)
+        for layer, weight in zip(layers.values(), solved, strict=True):
+            layer.quantize(weight)
+        return snapshot(block)
+
+    decoder = start(exact, plan, solver, work)
+    for index, block in track(enumerate(decoder.blocks)):
+        restore(block, work.keep(f"block-{index}", partial(solve_block, index)))
+    restore(decoder.lm_head, work.keep("head", partial(solve_tall, decoder.lm_head, exact.head, plan[HEAD], solver)))
+    return decoder
+
+
+def as_if_solved(source: Decoder, plan: Plan, solver: Solver) -> Decoder:
+    """A decoder that solves each matrix when it needs it, and keeps none. It suits a single pass."""
+
+    def rounded(layer: Weighted, grid: Grid, rows: Tensor | slice = ALL) -> Tensor:
+        return solver(layer.matrix(rows), grid).dequantize()
+
+    decoder, originals = fork(source), weighted(source)
+    for name, layer in weighted(decoder).items():
+        layer.compute(partial(rounded, originals[name], plan[name]))
+    return decoder

@@ -1,0 +1,88 @@
+"""Generates text from any engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from runtime.decoding import beams
+from runtime.decoding.drafts import Lookup
+from runtime.decoding.sampling import GREEDY, Sampling
+from runtime.engines.engine import Engine
+from runtime.system.errors import Refusal
+from runtime.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Decoding:
+    sampling: Sampling = GREEDY
+    beams: int = 1
+    speculate: bool = True  # where the engine says that it pays
+
+    def __post_init__(self) -> None:
+        if self.beams > 1 and self.sampling.temperature:
+            raise Refusal("Beam search draws nothing. Drop --num_beams, or --temperature, --top_k and --top_p.")
+
+
+DEFAULT = Decoding()
+
+
+def check_prompt(prompt: Sequence[int], context: int, held: int = 0) -> None:
+    if not prompt:
+        raise Refusal("The prompt is empty.")
+    if held + len(prompt) > context:
+        raise Refusal(f"The prompt has {held + len(prompt)} tokens, but the context holds {context}. Shorten it.")
+
+
+def generate(
+    engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], limit: int, decoding: Decoding = DEFAULT
+) -> Iterator[int]:
+    """Tokens after the prompt, until a stop token, `limit` of them, or a full context.
+
+    A draft only saves calls. Each token is still chosen from its own logits, so the text is the same without one.
+    """
+    check_prompt(prompt, engine.context, engine.position)
+    logits, vocabulary, stops = engine.read(prompt)[None], len(tokenizer), tokenizer.stop_ids
+    left = min(limit, engine.context - engine.position + 1)  # the last token need not be read
+    if left < 1:
+        return
+    if decoding.beams > 1:
+        yield from beams.search(engine, logits[0], decoding.beams, left, vocabulary, stops)
+        return
+    # The turns of a chat share a seed, and must not share their random numbers.
+    generator = torch.Generator().manual_seed(hash((decoding.sampling.seed, engine.position)))
+    lookup = Lookup(engine.held) if decoding.speculate and engine.draft_cost < 1 else None
+    draft: list[int] = []
+    while True:
+        chosen = []
+        for row, guess in enumerate([*draft, None]):
+            chosen.append(token := decoding.sampling.choose(logits[row, :vocabulary], generator))
+            if token != guess or token in stops:
+                break
+        if wrong := len(draft) - row:
+            engine.rewind(engine.position - wrong)
+        for token in chosen:
+            if token in stops:
+                return
+            yield token
+            if lookup:
+                lookup.append(token)
+        if not (left := left - len(chosen)):
+            return
+        draft = lookup.draft(min(left - 1, engine.longest_draft), engine.draft_cost) if lookup else []
+        logits = engine.feed([token, *draft])
+
+
+def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Text as it becomes final: a character that spans tokens is held back until it is whole."""
+    from tokenizers.decoders import DecodeStream
+
+    decoder, backend = DecodeStream(list(prompt), skip_special_tokens=True), tokenizer.backend.backend_tokenizer
+    held: list[int] = []
+    for token in tokens:
+        held.append(token)
+        if text := decoder.step(backend, token):
+            held.clear()
+            yield text
+    if rest := tokenizer.decode(held):  # bytes that never became a character
+        yield rest

@@ -1,0 +1,1 @@
+"""What all `.pte` files have in common. Each backend has its own engine for them."""

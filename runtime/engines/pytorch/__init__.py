@@ -1,0 +1,1 @@
+"""Runs a checkpoint in PyTorch: eager, packed, compiled or split over ranks."""

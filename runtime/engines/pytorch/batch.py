@@ -1,0 +1,39 @@
+"""Writes many sequences at once with an eager decoder, which costs little more than writing one."""
+
+from collections.abc import Callable, Generator, Sequence
+
+import torch
+from torch import Tensor
+
+from runtime.model.decoder import Decoder
+from runtime.model.kv_cache import BufferCache
+from runtime.system.progress import track
+
+# Yields each token of a row. It is sent the model's choice, and may yield that or a token of its own, or end.
+Script = Generator[int, int, None]
+
+
+@torch.no_grad()
+def write_batch(
+    decoder: Decoder, scripts: Sequence[Script], prompts: Sequence[int], length: int, choose: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Tokens [rows, length]. Script i supplies its first `prompts[i]`, which are padded left and read at once."""
+    forced, device = max(prompts), decoder.device
+    pads = torch.tensor([forced - count for count in prompts], device=device) if min(prompts) < forced else None
+    tokens = torch.zeros(len(scripts), length, dtype=torch.long)
+    for row, (script, count) in enumerate(zip(scripts, prompts, strict=True)):
+        tokens[row, forced - count : forced] = torch.tensor([next(script) for _ in range(count)])
+    caches, read = [BufferCache(length) for _ in decoder.layers], 0
+    running = dict(enumerate(scripts))
+    for position in track(range(forced, length)):
+        hidden = decoder.hidden(tokens[:, read:position].to(device), read, caches, pads)
+        chosen, read = choose(decoder.logits(hidden[:, -1])).tolist(), position
+        for row, script in list(running.items()):
+            try:
+                chosen[row] = script.send(chosen[row])
+            except StopIteration:
+                del running[row]
+        if not running:
+            break
+        tokens[:, position] = torch.tensor(chosen)
+    return tokens

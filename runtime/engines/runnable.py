@@ -1,0 +1,56 @@
+"""Opens any SOURCE as an engine with its tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from runtime import bundle
+from runtime.checkpoint.load import bundle_folder, check_within, open_checkpoint
+from runtime.engines.engine import Engine
+from runtime.engines.execution import EXACT, Execution
+from runtime.engines.programs import open_program
+from runtime.engines.pytorch.host import host_engine
+from runtime.source import Source
+from runtime.system import ranks
+from runtime.system.errors import Refusal
+from runtime.system.progress import stage
+
+
+class Runnable:
+    """A SOURCE whose tokenizer and context length are known, and whose weights are not yet loaded."""
+
+    def __init__(self, source: Source, context: int | None = None, execution: Execution = EXACT) -> None:
+        self.execution, self.bundle = execution, bundle_folder(source)
+        self.manifest = bundle.read_manifest(self.bundle) if self.bundle else None
+        if self.manifest:
+            context = context or self.manifest.context
+            check_within(source, self.manifest.context, context)
+            if execution.approximates or execution.device not in (None, "cpu"):
+                raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
+        self.opened = open_checkpoint(source, context)
+        self.tokenizer, self.context = self.opened.tokenizer, self.opened.context
+        if execution.approximates and self.opened.record and self.opened.record.rounds:
+            raise Refusal(
+                f"{source} rounds its activations as the phone does, which takes eager float32.\n"
+                "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."
+            )
+
+    def start(self) -> Engine:
+        """A bundle runs its `.pte`; anything else runs in PyTorch."""
+        with stage("Loading"):
+            if self.bundle and self.manifest:
+                return open_program(*bundle.host_program(self.bundle, self.manifest))
+            return host_engine(self.opened.load().decoder, self.execution)
+
+
+@contextmanager
+def running(execution: Execution) -> Iterator[None]:
+    """What a command does around its models: join the other ranks, and explain a GPU that is too small."""
+    try:
+        with ranks.joined(execution.device):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise Refusal(
+            "The GPU ran out of memory. Try --kernels packed, a shorter --max_seq_len, torchrun, or --device cpu."
+        ) from error

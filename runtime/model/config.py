@@ -1,0 +1,176 @@
+"""The architecture of a model, as data for the one decoder."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.model.rope import Rope, positive_number
+from runtime.system.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies, beyond the numbers in its config."""
+
+    qkv_bias: bool = False  # always, whatever attention_bias says
+    qk_norm: bool = False
+    out_norms: bool = False  # attention and the MLP are normalised before they join the residual stream
+    norm_offset: float = 0.0  # checkpoints store each norm's gain less this
+    scaled_embedding: bool = False  # by the square root of the width
+    fused: bool = False  # checkpoints store q, k and v as one matrix, and gate and up as another
+    windows: bool = True
+    partial_rotary: bool = False
+
+
+FAMILIES = {
+    "llama": Family(windows=False),
+    "mistral": Family(),
+    "qwen2": Family(qkv_bias=True),
+    "qwen3": Family(qk_norm=True),
+    "phi3": Family(fused=True, partial_rotary=True),
+    "gemma3_text": Family(qk_norm=True, out_norms=True, norm_offset=1.0, scaled_embedding=True),
+}
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+LAYER_TYPES = ("full_attention", "sliding_attention")
+# Each of these changes what a model computes, and the decoder has none of them.
+UNIMPLEMENTED = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "rope_interleaved",
+    "clip_qkv",
+    "num_experts",
+    "num_local_experts",
+    "lm_head_bias",
+)
+# The most that each size may be. All are far above any published model's.
+LARGEST = {
+    "hidden_size": 2**17,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": 2**10,
+    "num_attention_heads": 2**12,
+    "num_key_value_heads": 2**12,
+    "head_dim": 2**12,
+    "vocab_size": 2**24,
+    "max_position_embeddings": 2**31,
+    "sliding_window": 2**31,
+}
+DERIVED = ("num_key_value_heads", "head_dim", "sliding_window")  # null asks for the default
+SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+UNREAD = ("quantization_config", "num_labels")  # kept from Transformers, which would build objects of them
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: Family
+    dim: int
+    hidden_dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    norm_eps: float
+    activation: str
+    attention_scale: float
+    rope: Rope
+    local_rope: Rope  # for the layers with a window
+    window: int | None
+    windowed: tuple[bool, ...]  # for each layer
+    tied: bool
+    qkv_bias: bool
+    o_bias: bool
+    mlp_bias: bool
+    # The config.json that this was read from; a quantized checkpoint carries it on.
+    source: dict[str, Any] = field(compare=False, repr=False)
+
+
+def supported(key: str, value: Any, known: Any) -> Any:
+    if value not in tuple(known):
+        raise Refusal(f"config.json has {key} {value!r}; supported: {', '.join(known)}.")
+    return value
+
+
+def whole_number(file: str, key: str, value: Any, largest: int) -> int:
+    if type(value) is not int or not 1 <= value <= largest:
+        raise Refusal(f"{file} must give {key} as a whole number from 1 to {largest}, not {json.dumps(value)}.")
+    return value
+
+
+def check_values(source: dict[str, Any]) -> None:
+    """Before Transformers sees them: it divides by some, and makes lists as long as others."""
+    for key, largest in LARGEST.items():
+        unset = source.get(key) is None or (key == "sliding_window" and source[key] == 0)
+        if key in source and not (unset and key in DERIVED):
+            whole_number("config.json", key, source[key], largest)
+    for key in SWITCHES:
+        if source.get(key) is not None and not isinstance(source[key], bool):
+            raise Refusal(f"config.json must give {key} as true or false, not {json.dumps(source[key])}.")
+    if "rms_norm_eps" in source:
+        positive_number("rms_norm_eps", source["rms_norm_eps"], most=1)
+    if "query_pre_attn_scalar" in source:
+        positive_number("query_pre_attn_scalar", source["query_pre_attn_scalar"])
+
+
+def parse_config(source: dict[str, Any]) -> ModelConfig:
+    """Read a Hugging Face `config.json`. Transformers supplies the defaults of absent keys."""
+    from transformers import AutoConfig
+
+    family = FAMILIES[supported("model_type", source.get("model_type"), FAMILIES)]
+    for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
+        if source.get(key):
+            raise Refusal(f"config.json sets {key}, which is not implemented for {source['model_type']}.")
+    check_values(source)
+    try:
+        hf = AutoConfig.for_model(**{k: v for k, v in copy.deepcopy(source).items() if k not in UNREAD})
+    except Exception as error:  # its validators raise several unrelated types
+        raise Refusal(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    kv_heads = hf.num_key_value_heads or hf.num_attention_heads
+    if hf.num_attention_heads % kv_heads:
+        raise Refusal("config.json: num_attention_heads must be a multiple of num_key_value_heads.")
+
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    if whole_number("config.json", "head_dim", head_dim, LARGEST["head_dim"]) % 2:
+        raise Refusal(f"config.json gives a head_dim of {head_dim}. It must be even, since RoPE turns pairs.")
+    window = getattr(hf, "sliding_window", None)
+    kinds = getattr(hf, "layer_types", None) or [LAYER_TYPES[bool(window)]] * hf.num_hidden_layers
+    if not isinstance(kinds, list) or len(kinds) != hf.num_hidden_layers:
+        raise Refusal(f"config.json must give layer_types as a list of {hf.num_hidden_layers}, one for each layer.")
+    windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == LAYER_TYPES[1] for kind in kinds)
+    if any(windowed):
+        whole_number("config.json", "sliding_window", window, LARGEST["sliding_window"])
+    if not isinstance(hf.rope_parameters, dict):
+        raise Refusal(f"config.json must give rope_parameters as an object, not {hf.rope_parameters!r}.")
+    rope, local_rope = (
+        Rope.parse(hf.rope_parameters.get(kind, hf.rope_parameters), head_dim, hf.max_position_embeddings)
+        for kind in LAYER_TYPES
+    )
+    if rope.dims != head_dim and not family.partial_rotary:
+        raise Refusal(f"config.json sets partial_rotary_factor, which is not implemented for {source['model_type']}.")
+    activation_key = "hidden_activation" if hasattr(type(hf), "hidden_activation") else "hidden_act"
+    attention_bias = getattr(hf, "attention_bias", False) and hasattr(type(hf), "attention_bias")
+    return ModelConfig(
+        family=family,
+        dim=hf.hidden_size,
+        hidden_dim=hf.intermediate_size,
+        n_layers=hf.num_hidden_layers,
+        n_heads=hf.num_attention_heads,
+        n_kv_heads=kv_heads,
+        head_dim=head_dim,
+        vocab_size=hf.vocab_size,
+        max_positions=hf.max_position_embeddings,
+        norm_eps=hf.rms_norm_eps,
+        activation=supported(activation_key, getattr(hf, activation_key), ACTIVATIONS),
+        attention_scale=getattr(hf, "query_pre_attn_scalar", head_dim) ** -0.5,
+        rope=rope,
+        local_rope=local_rope,
+        window=window if any(windowed) else None,
+        windowed=windowed,
+        tied=hf.tie_word_embeddings,
+        qkv_bias=family.qkv_bias or attention_bias,
+        o_bias=attention_bias,
+        mlp_bias=getattr(hf, "mlp_bias", False),
+        source=source,
+    )

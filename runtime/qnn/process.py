@@ -1,9 +1,0 @@
-"""Runs QNN in a child process, since its libraries must be on the loader's path at start-up."""
-
-from runtime.child import Child
-from runtime.qnn.sdk import library_folder
-
-
-class QnnProcess(Child):
-    def __init__(self) -> None:
-        super().__init__("QNN", library_folder())

@@ -1,0 +1,1 @@
+"""How a weight and an activation are held once they are quantized."""

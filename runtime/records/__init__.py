@@ -1,0 +1,1 @@
+"""What checkpoints and bundles store about themselves, as typed records. None of this imports torch."""

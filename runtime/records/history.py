@@ -1,0 +1,48 @@
+"""What a model knows of its own past: where it came from, how it was solved, and how it scored."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from runtime.records.scores import Check
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a model was made from. It is known by its weights, since paths change and are private."""
+
+    name: str = "unknown"  # a hub id, or the last name of a path
+    commit: str | None = None  # on the hub
+    weights_digest: str | None = None  # None: unknown
+    is_float: bool | None = None  # False if another tool had quantized it; None: unknown
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.commit[:12]}" if self.commit else self.name
+
+
+@dataclass(frozen=True)
+class CalibrationUse:
+    source: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class History:
+    origin: Origin = Origin()
+    scheme: str | None = None  # that which it is quantized for, such as 16a4w. None in a model that we did not make
+    checks: tuple[Check, ...] = ()
+
+    # How its weights were solved. These stay empty where another tool's codes were kept.
+    mode: str | None = None  # the scheme and the solver, as -qmode gave them
+    recipe: dict[str, Any] = field(default_factory=dict)  # the options that took effect
+    transforms: tuple[str, ...] = ()
+    skipped_transforms: tuple[str, ...] = ()
+    calibration: CalibrationUse | None = None
+    stages: dict[str, float] = field(default_factory=dict)  # the KL after each
+    error_by_layer: tuple[float, ...] = ()
+    grids: dict[str, int] = field(default_factory=dict)  # how many of the blocks' matrices are on each
+    solved_again: str | None = None  # why weights that were already quantized could not be kept
+    missed_target: str | None = None  # how --target-kl or --target-size was missed
+
+    def with_check(self, check: Check) -> "History":
+        kept = [earlier for earlier in self.checks if not check.replaces(earlier)]
+        return replace(self, checks=(*kept, check))

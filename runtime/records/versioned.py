@@ -1,0 +1,31 @@
+"""Reads one of our own JSON files, of any format up to today's, as a record."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from runtime.records.serialization import R, from_json
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json
+
+FORMAT_VERSION = 2
+
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+def read_record(kind: type[R], path: Path, migrations: Sequence[Migration]) -> R:
+    """`migrations[0]` takes format 1 to format 2, and so on."""
+    content = read_json(path)
+    version = content.get("format_version")
+    if type(version) is not int or version < 1:
+        raise Refusal(f"{path} has no format_version, so Halfbyte did not write it.")
+    if version > FORMAT_VERSION:
+        raise Refusal(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Halfbyte."
+        )
+    try:
+        for migrate in migrations[version - 1 :]:
+            content = migrate(content)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise Refusal(f"{path} is damaged, or Halfbyte did not write it ({error!r}).") from error
+    return from_json(kind, content, path)

@@ -1,0 +1,1 @@
+"""Errors, files, processes, ranks and progress. Nothing here knows of a model."""

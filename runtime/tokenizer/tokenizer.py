@@ -1,0 +1,222 @@
+"""A model's tokenizer, with its BOS rule, its stop tokens and its chat template."""
+
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from runtime.system.errors import Refusal
+from runtime.system.files import read_json, read_text, write_json
+from runtime.tokenizer import chat_template
+
+Message = dict[str, Any]
+Tools = Sequence[dict[str, Any]] | None
+
+SYSTEM: Message = {"role": "system", "content": "You are a helpful assistant."}  # for a template that demands one
+QUESTION: Message = {"role": "user", "content": "What is two and two?"}
+ANSWER: Message = {"role": "assistant", "content": "It is 4"}
+
+# Where no settings say which tokens start and stop a text, they are known by name.
+STARTS = ("<|begin_of_text|>", "<s>", "<bos>")
+STOPS = ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>")
+
+# Only these keys of tokenizer_config.json are read. Others can hold paths, access tokens, or the names of code to run.
+SETTINGS = {
+    *("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token"),
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy"),
+    *("chat_template", "model_max_length", "tokenizer_class"),
+}
+TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    backend: Any  # a Transformers tokenizer
+    stop_ids: tuple[int, ...]
+    sentencepiece: bytes | None = None  # the model's tokenizer.model, which is saved with it
+    rows: int = sys.maxsize  # of the model's embedding; an added token may have none, as Gemma 3's image token
+
+    def __post_init__(self) -> None:
+        # A model cannot choose an id that it has no row for, such as the -1 that some configs give for "none".
+        stops = dict.fromkeys(stop for stop in self.stop_ids if 0 <= stop < self.rows)
+        object.__setattr__(self, "stop_ids", tuple(stops))
+
+    @cached_property
+    def size(self) -> int:
+        """How many of the model's rows may be chosen: up to the last token or stop id."""
+        return min(max([*self.backend.get_vocab().values(), *self.stop_ids]) + 1, self.rows)
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def prefix(self) -> list[int]:
+        """BOS, if this tokenizer starts a text with it."""
+        bos = self.backend.bos_token_id
+        return [bos] if self.backend("a").input_ids[:1] == [bos] else []
+
+    @property
+    def can_chat(self) -> bool:
+        return bool(self.backend.chat_template)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, without BOS."""
+        ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        if max(ids, default=0) >= self.rows:
+            raise Refusal(f"The text holds {self.backend.decode(max(ids))}, a token that the model has no row for.")
+        return ids
+
+    def template(self, tools: Tools = None) -> str:
+        templates = self.backend.chat_template
+        if not templates:
+            raise Refusal("This model has no chat template. Give it plain text instead.")
+        if not isinstance(templates, dict):
+            return templates
+        if tools and "tool_use" in templates:
+            return templates["tool_use"]
+        if "default" not in templates:
+            raise Refusal(
+                f"The model's chat templates are {sorted(templates)}, and none is the default. "
+                "Put the one to use in its folder as chat_template.jinja."
+            )
+        return templates["default"]
+
+    def render_exactly(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> str:
+        """These messages in the model's template; with `ask`, up to where its answer starts."""
+        # Templates expect a missing key where OpenAI's format has null.
+        present = [{key: value for key, value in message.items() if value is not None} for message in messages]
+        variables = {"messages": present, "add_generation_prompt": ask, "tools": tools, "documents": None}
+        return chat_template.render(self.template(tools), self.backend.special_tokens_map | variables)
+
+    def render_chat(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> str:
+        """The same, after a plain system message if the template takes no chat without one."""
+        try:
+            return self.render_exactly(messages, ask, tools)
+        except chat_template.TemplateOverLimit:
+            raise
+        except Refusal:
+            if messages and messages[0].get("role") != "system":
+                with suppress(Refusal):
+                    return self.render_exactly([SYSTEM, *messages], ask, tools)
+            raise
+
+    def encode_chat(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> list[int]:
+        return self.encode(self.render_chat(messages, ask, tools))
+
+    def check_template(self) -> None:
+        """Refuse a chat template that cannot render a plain question."""
+        if self.can_chat:
+            self.encode_chat([QUESTION])
+
+    def end_of_turn(self) -> int | None:
+        """The added token that the template writes after an answer. Some write one only when another turn follows."""
+        for messages in ([QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION]):
+            try:
+                text = self.render_chat(messages, ask=False)
+            except Refusal:  # plain text still works, and a chat is refused when one is asked for
+                return None
+            _, answered, after = text.partition(ANSWER["content"])
+            added = {token.content: index for index, token in self.backend.added_tokens_decoder.items()}
+            closing = [name for name in added if after.lstrip().startswith(name)]
+            if answered and closing:
+                return added[max(closing, key=len)]
+        return None
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=True)
+
+    def save(self, folder: Path) -> None:
+        """Write what Transformers needs to load this tokenizer, and nothing else of the source's settings."""
+        from transformers import GenerationConfig
+
+        folder.mkdir(parents=True, exist_ok=True)
+        self.backend.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
+            "model_max_length": self.backend.model_max_length,
+            "clean_up_tokenization_spaces": False,
+            **self.backend.special_tokens_map,
+        }
+        write_json(folder / "tokenizer_config.json", settings)
+        templates = self.backend.chat_template or {}
+        for name, template in (templates if isinstance(templates, dict) else {"default": templates}).items():
+            if name in TEMPLATE_FILES:
+                (folder / TEMPLATE_FILES[name]).parent.mkdir(exist_ok=True)
+                (folder / TEMPLATE_FILES[name]).write_text(template, encoding="utf-8")
+        if self.sentencepiece:
+            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
+        stops = list(self.stop_ids) or None
+        GenerationConfig(bos_token_id=self.backend.bos_token_id, eos_token_id=stops).save_pretrained(folder)
+
+
+def read_settings(path: Path, template: str = "") -> dict[str, Any]:
+    """The known keys of a settings file, and any other special token that the chat template names."""
+    settings = read_json(path)
+    template += str(settings.get("chat_template"))
+    return {
+        key: value for key, value in settings.items() if key in SETTINGS or (key.endswith("_token") and key in template)
+    }
+
+
+def copy_for_transformers(folder: Path, copy: Path) -> None:
+    """Transformers keeps a byte order mark as text, and every key of the settings, so it gets a copy without them."""
+    for name in (*TEXT_FILES, *TEMPLATE_FILES.values()):
+        if (folder / name).exists():
+            (copy / name).parent.mkdir(exist_ok=True)
+            (copy / name).write_text(read_text(folder / name), encoding="utf-8")
+    template = read_text(copy / "chat_template.jinja") if (copy / "chat_template.jinja").exists() else ""
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        if (folder / name).exists():
+            write_json(copy / name, read_settings(folder / name, template))
+    if (folder / "tokenizer.model").exists():
+        (copy / "tokenizer.model").symlink_to((folder / "tokenizer.model").resolve())
+    if (folder / "config.json").exists() and not (folder / "tokenizer.json").exists():
+        write_json(copy / "config.json", {"model_type": read_json(folder / "config.json").get("model_type")})
+
+
+def open_backend(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    # The class that the settings name would rebuild the tokenizer by its own rules, and can give other ids.
+    reader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+    with tempfile.TemporaryDirectory(prefix="halfbyte-") as copy:
+        copy_for_transformers(folder, Path(copy))
+        try:
+            backend = reader.from_pretrained(copy, trust_remote_code=False)
+        except Exception as error:  # the Rust library raises bare Exceptions
+            cause = str(error).strip().partition("\n")[0].replace(copy, str(folder))
+            raise Refusal(f"Cannot read the tokenizer in {folder}: {cause}") from error
+    # Those classes also supply the usual tokens where the settings leave them out.
+    for key, names in (("bos_token", STARTS), ("eos_token", STOPS)):
+        added = [name for name in names if name in backend.added_tokens_encoder]
+        if added and key not in backend.init_kwargs:
+            setattr(backend, key, added[0])
+    return backend
+
+
+def listed_stops(path: Path) -> list[int]:
+    listed = read_json(path).get("eos_token_id") if path.exists() else None
+    stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
+    for stop in stops:
+        if type(stop) is not int:
+            raise Refusal(f"{path} must give eos_token_id as whole numbers, not {stop!r}.")
+    return stops
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise Refusal(f"{folder} has no tokenizer. Put the model's tokenizer.json there.")
+    backend = open_backend(folder)
+    # A chat model often ends its turn with a token that only one of these files lists, or only its template writes.
+    stops = [] if backend.eos_token_id is None else [backend.eos_token_id]
+    stops += listed_stops(folder / "config.json") + listed_stops(folder / "generation_config.json")
+    native = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").exists() else None
+    tokenizer = Tokenizer(backend, tuple(stops), native)
+    end_of_turn = tokenizer.end_of_turn()
+    return tokenizer if end_of_turn is None else replace(tokenizer, stop_ids=(*stops, end_of_turn))
