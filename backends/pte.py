@@ -12,7 +12,7 @@ from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
-from backends.target import Constant
+from backends.runners import Constant
 from runtime.engines.pte.text_runner import cache_name
 
 TYPES = {"uint8": "BYTE", "int8": "CHAR", "uint16": "UINT16", "int32": "INT", "int64": "LONG"}

@@ -1,57 +1,124 @@
-"""What the pipeline asks of a backend."""
+"""All that an export asks of a backend, in the order that it asks."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import ClassVar
 
+from torch import Tensor
+
+from backends.runners import RunnerSettings
+from backends.script import Run
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
-from runtime.quantized.weights import Grid
+from runtime.quantized.taps import Encoding
+from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.records.program import Program
+from runtime.records.verification import Twin
 
-Constant = bool | int | float | list[int]
 Calls = Sequence[tuple[int, int]]  # the first and the end position of each call of a program
+Ranges = Mapping[str, tuple[float, float]]  # by tap, the least and the greatest value seen
+
+WRITER_PER_FILE_BYTE = 3  # measured: a .pte is held as its parts, as their serialized forms, and whole
 
 
-class Target(Protocol):
-    """A backend, set up for one phone."""
+@dataclass(frozen=True)
+class LoweringCost:
+    """Bytes of memory beyond the exporting process's own, and seconds."""
+
+    compiling_memory: float
+    running_memory: float  # of the program, while it is verified
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A program, opened on this machine to be verified."""
+
+    runs: Sequence[Run]
+    # Where another file runs in the place of the phone's, this compares the two once the runs are over. It is told
+    # whether they are the same bytes, and raises `CheckFailed` at a difference.
+    compare_twin: Callable[[bool], Twin] | None = None
+
+
+class StaticActivations(ABC):
+    """How a backend stores activations on grids that are fixed before it runs."""
 
     @property
-    def name(self) -> str: ...
+    @abstractmethod
+    def cache_widths(self) -> tuple[int, ...]:
+        """The bits that the cache may have, narrowest first. A wider one is taken if a narrower costs too much."""
+
+    @abstractmethod
+    def encodings(self, decoder: Decoder, ranges: Ranges, cache_bits: int) -> dict[str, Encoding]:
+        """One for every tap."""
+
+    @abstractmethod
+    def with_room_for(self, bias: Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
+        """The weight, changed as little as it must be for its accumulator to hold the bias."""
+
+
+class Target(ABC):
+    """A backend, set up for one phone. Each is a frozen dataclass, whose fields key the work done for it."""
+
+    longest_context: ClassVar[int]
 
     @property
-    def dynamic(self) -> bool:
-        """Whether it rounds activations token by token. If not, each needs a static range."""
+    @abstractmethod
+    def name(self) -> str:
+        """What messages call it."""
 
-    def weight_grid(self, bits: int, group_size: int | None) -> Grid:
-        """The grid that a linear layer really runs on."""
+    # Preflight
 
-    def runs(self, grid: Grid, embedding: bool = False) -> bool: ...
-
+    @abstractmethod
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
-        """Refuse, before any work, a model that could not be lowered on these grids."""
+        """Refuse a model that could not be lowered on these grids, or not on this machine."""
 
-    def chunk(self, context: int) -> int | None:
-        """The most tokens in a prefill call, which a sliding window may lower; None if any number will do."""
-
+    @abstractmethod
     def build(self, model: Model) -> object:
         """Trace the model and build its graphs, without compiling them."""
 
-    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
-        """Write the phone's file and, if asked, what this machine needs to run it. Returns the manifest's `target`."""
+    @abstractmethod
+    def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost: ...
+
+    def runner_settings(self, decoder: Decoder) -> RunnerSettings | None:
+        """Those of its stock runner. None if that reads all it needs from the program, as `TextLLMRunner` does."""
+        return None
+
+    # Quantizing
+
+    @abstractmethod
+    def weight_grid(self, bits: int, group_size: int | None) -> Grid:
+        """The grid that a linear layer really runs on. It refuses one that it has nothing like."""
+
+    @abstractmethod
+    def runs(self, grid: Grid, embedding: bool = False) -> bool: ...
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether a 4-bit layer may be promoted to a scale for each group of inputs."""
+        return True
+
+    @property
+    def static(self) -> StaticActivations | None:
+        """None if each linear layer rounds its own inputs to 8 bits, token by token."""
+        return None
+
+    def remedies(self, decoder: Decoder) -> list[str]:
+        """Its own options that would lower this quantized model's KL."""
+        return []
+
+    # Lowering and verifying
+
+    @abstractmethod
+    def lower(self, model: Model, folder: Path, for_host: bool) -> Program:
+        """Write the phone's file and, if asked, the one that this machine needs to run it."""
+
+    @abstractmethod
+    def trial(self, model: Model, folder: Path, program: Program) -> AbstractContextManager[Trial]: ...
 
     def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
         """Where the compiled program first parts from the eager model, if the backend can tell."""
-
-
-def text_runner_constants(model: Model, dynamic: bool) -> dict[str, Constant]:
-    """What ExecuTorch's `TextLLMRunner` reads. It feeds a program that is not dynamic one token at a time."""
-    context, bos = model.decoder.context, model.tokenizer.backend.bos_token_id
-    return {
-        "get_max_seq_len": context,  # with less, it takes the cache for a ring, and runs past its end
-        "get_max_context_len": context,
-        "enable_dynamic_shape": dynamic,
-        "use_kv_cache": True,
-        "use_sdpa_with_kv_cache": dynamic,
-        **({"get_eos_ids": list(model.tokenizer.stop_ids)} if model.tokenizer.stop_ids else {}),
-        **({} if bos is None else {"get_bos_id": bos}),
-    }
+        return None

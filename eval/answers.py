@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eval.metrics import Score, score
-from runtime.engines.engine import EagerEngine, Engine
-from runtime.engines.pytorch.batch import Script
+from runtime.engines.engine import Engine, Script
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.model import Model
-from runtime.system import ranks
+from runtime.system import collectives
+from runtime.system.marks import collective
 
 # Written for this project; never calibrated on.
 QUESTIONS = (
@@ -53,6 +54,7 @@ def answering(prompt: Sequence[int], answer: list[int], finished: Callable[[list
         answer.append((yield answer[-1]))
 
 
+@collective
 def check_answers(model: Model, reference: Engine) -> Answers | None:
     """Answer greedily, and compare the two models along those answers. None if no question fits the context."""
     tokenizer, context = model.tokenizer, model.decoder.context
@@ -74,7 +76,7 @@ def check_answers(model: Model, reference: Engine) -> Answers | None:
         writer.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
         return written
 
-    rows = list(zip(prompts, *ranks.spread(answer, [engine, reference]), strict=True))
+    rows = list(zip(prompts, *collectives.parallel_map(answer, [engine, reference]), strict=True))
     answers = [Answer(q, tokenizer.decode(ours), ends_in_loop(ours), tokenizer.decode(its)) for q, ours, its in rows]
     windows = [prompts[question] + ours for question, ours, _ in rows]
     return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))

@@ -13,6 +13,7 @@ from runtime.engines.runnable import Runnable
 from runtime.records.scores import Score
 from runtime.source import Source
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
 from runtime.system.progress import stage
 from runtime.tokenizer.tokenizer import Tokenizer
 
@@ -22,6 +23,7 @@ def check_comparable(tokenizer: Tokenizer, other: Tokenizer) -> None:
         raise Refusal("The model and its reference have different vocabularies, so KL between them has no meaning.")
 
 
+@collective
 def evaluate(
     source: Source,
     text: Path | None = None,

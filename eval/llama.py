@@ -15,6 +15,7 @@ from runtime.defaults import TASK_BATCH
 from runtime.engines import execution
 from runtime.system.errors import Refusal
 from runtime.system.files import write_json
+from runtime.system.marks import collective
 
 
 def parser() -> terminal.Parser:
@@ -52,6 +53,7 @@ def export_command(args: argparse.Namespace) -> str:
     return f"python -m export.llama {shlex.join(words)} --eval-only"
 
 
+@collective
 def command(args: argparse.Namespace) -> None:
     if args.quantization_mode:
         raise Refusal(
@@ -67,11 +69,12 @@ def command(args: argparse.Namespace) -> None:
 
     with running(execution.from_flags(args)):
         figures, table = (on_tasks if args.tasks else on_text)(model, args)
-        if args.output_path and not ranks.rank():
+        if args.output_path and ranks.is_first():
             write_json(args.output_path, figures)
         print(json.dumps(figures) if args.json else table)
 
 
+@collective
 def on_text(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     from eval.evaluate import evaluate
 

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from runtime.engines.engine import PIECE, Engine
 from runtime.records.scores import Score
-from runtime.system import ranks
+from runtime.system import collectives
+from runtime.system.marks import collective
 from runtime.system.progress import track
+from runtime.system.shares import own_share
 
 ROWS = 32  # logits are reduced this many rows at a time, to stay in the processor's cache
 
@@ -28,6 +30,7 @@ def surprise(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
 
+@collective
 def score(
     engine: Engine,
     windows: Sequence[Sequence[int]],
@@ -42,7 +45,7 @@ def score(
     # For each stretch of positions: tokens, the two models' losses, KL, and agreements.
     sums = torch.zeros(-(-(max(map(len, windows)) - 1) // ROWS), 5, dtype=torch.float64)
     whole = all(model.ranks == 1 for model in (engine, reference) if model)  # then each rank can score its own windows
-    for index, window in track(ranks.mine(list(enumerate(windows))) if whole else enumerate(windows)):
+    for index, window in track(own_share(list(enumerate(windows))) if whole else enumerate(windows)):
         for model in filter(None, (engine, reference)):
             model.rewind()
         for start in range(0, len(window) - 1, PIECE):
@@ -57,7 +60,7 @@ def score(
                     agreed, theirs = (p.argmax(-1) == q.argmax(-1)).sum(), surprise(expected[rows], targets[rows])
                     figures[2:] = theirs.item(), divergence(p, q).sum().item(), agreed.item()
                 sums[(start + row) // ROWS] += torch.tensor(figures, dtype=torch.float64)
-    sums = torch.stack(ranks.gathered(sums)).sum(0) if whole else sums
+    sums = torch.stack(collectives.all_gather(sums)).sum(0) if whole else sums
     count = int(sums[:, 0].sum())
     _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()
     if reference is None:

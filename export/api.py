@@ -11,18 +11,18 @@ from eval.metrics import score
 from eval.text import windows
 from export import pipeline
 from export.preflight import preflight
-from export.quantize.reuse import prepare
 from export.recipe.options import Recipe
 from export.workspace import destination
 from export.workspace.steps import Work
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.model import Model
 from runtime.records.scores import Score
 from runtime.source import MetaFiles
 from runtime.system import ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
+from runtime.system.marks import collective
 
 __all__ = ["CheckFailed", "HalfbyteError", "MetaFiles", "Model", "Recipe", "Refusal", "Score", "TargetMissed"]
 __all__ += ["evaluate", "load", "lower", "quantize", "save"]
@@ -42,18 +42,20 @@ def load(source: AnyPath | MetaFiles, max_seq_len: int | None = None) -> Model:
     return load_model(source if isinstance(source, MetaFiles) else str(source), max_seq_len)
 
 
+@collective
 def quantize(model: Model, recipe: Recipe | None = None) -> Model:
     """A quantized copy. If a mixed-precision target is missed, the error's `model` is the nearest that was found."""
     recipe = replace(recipe or Recipe(), model=model.source or IN_MEMORY, eval_only=True, save_format="packed")
     # The result's codes stay mapped from files that are gone by then, so the system may page them out.
     with ranks.joined(recipe.device) as device, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         job = preflight(recipe, model, device, Path(folder))
-        quantized = prepare(job.model, job.recipe, job.documents, job.windows[0], Work(Path(folder)))
+        quantized = pipeline.quantized(job, Work(Path(folder)))
     if quantized.history.missed_target:
         raise TargetMissed(quantized)
     return quantized
 
 
+@collective
 def evaluate(
     model: Model, text: AnyPath | None = None, reference: Model | None = None, limit: int | None = None
 ) -> Score:
@@ -75,6 +77,7 @@ def save(model: Model, folder: AnyPath, save_format: str = "packed") -> Path:
         return destination.publish(staged, target, staged.parent, bundles=False)
 
 
+@collective
 def lower(model: Model, folder: AnyPath, recipe: Recipe | None = None) -> dict[str, Any]:
     """Check a quantized model, compile it, verify it, and write its bundle. Returns the manifest."""
     if not model.is_quantized:

@@ -11,6 +11,7 @@ from export.recipe import executorch_flags
 from export.recipe.options import Recipe
 from runtime import defaults, source
 from runtime.cli import terminal
+from runtime.system.marks import collective
 
 
 def argument(option: Field[Any]) -> dict[str, Any]:
@@ -50,6 +51,7 @@ def recipe_from(args: argparse.Namespace) -> Recipe:
     )
 
 
+@collective
 def command(args: argparse.Namespace) -> None:
     recipe = recipe_from(args)
 

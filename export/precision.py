@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BATCH_TOKENS = 1024
+CPU = torch.device("cpu")  # where solved weights rest
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -5,30 +5,40 @@ from pathlib import Path
 
 import torch
 
+from backends.target import Target
+from eval.data.documents import Document
 from eval.tasks import TaskRun
 from eval.text import check_readable, windows
 from export import budget
 from export.calibration.samples import user_documents
-from export.calibration.user_data import Document
 from export.checks.quality import describe_text
 from export.checks.rehearsal import rehearse
-from export.quantize.reuse import check_nothing_is_ignored, needs_solving, planned_grids, resolve
+from export.quantize.reuse import kept_grids, obstacle
+from export.recipe.for_model import check_nothing_is_ignored, resolve
 from export.recipe.options import Recipe
+from export.recipe.settings import CalibrationOptions, Settings
+from export.weights.mixed_precision import spare_bytes
+from export.weights.plan import base_plan, fitted_samples, weight_bytes
 from export.workspace import destination
 from runtime import bundle
 from runtime.checkpoint.load import open_checkpoint
 from runtime.checkpoint.origin import load_origin, load_reference
+from runtime.model import activations
 from runtime.model.layers import place
 from runtime.model.model import Model, check_context, for_export
 from runtime.records.scores import Text
 from runtime.source import canonical, paths
 from runtime.system.errors import Refusal
+from runtime.system.progress import note
+from runtime.system.shares import one_for_each
 
 
 @dataclass(frozen=True)
 class Job:
-    recipe: Recipe  # with its scheme and context filled in
+    settings: Settings
     model: Model  # the job's own copy, on its device
+    keeps_weights: bool  # it is quantized already, on grids that the target has
+    solves_again: str | None  # why not, if it is quantized
     documents: list[Document]  # the user's, to calibrate on
     text: Text  # to check on
     windows: list[list[int]]  # of that text
@@ -58,17 +68,26 @@ def check_output(folder: Path, recipe: Recipe, model: Model | None) -> None:
     destination.check_replaceable(folder)
 
 
+def check_target_context(target: Target | None, context: int) -> None:
+    """With --eval-only too, whose result is meant for that target."""
+    if target and context > target.longest_context:
+        longest = target.longest_context
+        raise Refusal(f"{target.name} takes a context of at most {longest} tokens. Lower --max_seq_len to that.")
+
+
 def open_model(recipe: Recipe) -> Model:
     """What the small files can show is tried before the weights are fetched."""
     opened = open_checkpoint(recipe.model)
     check_context(opened.config, recipe.max_seq_len or opened.context)
+    if opened.record is None:  # one of ours may have another scheme than the default
+        check_target_context(Settings.of(recipe).quantize.target, recipe.max_seq_len or opened.context)
     opened.tokenizer.check_template()
     return opened.load()
 
 
 def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch: Path) -> Job:
     """`model` is one in memory, to take in place of the recipe's. `scratch` is where the work will be kept."""
-    documents = user_documents(recipe)
+    documents = user_documents(CalibrationOptions.of(recipe))
     if recipe.text:
         check_readable(Path(recipe.text))
     tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
@@ -82,8 +101,20 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     recipe = resolve(recipe, model)
     model = for_export(model, recipe.max_seq_len or model.decoder.context)
     place(model.decoder, device)
-    grids = planned_grids(model, recipe)
-    check_nothing_is_ignored(model, recipe, grids)
+    settings = Settings.of(recipe)
+    options, target = settings.quantize, settings.quantize.target
+    check_target_context(target, model.decoder.context)
+
+    solves_again = obstacle(model, target)
+    keeps_weights = model.is_quantized and not solves_again
+    grids = kept_grids(model) if keeps_weights else base_plan(model.decoder, options.grids)
+    samples = 0 if keeps_weights else fitted_samples(grids, options)
+    check_nothing_is_ignored(model, recipe, keeps_weights, fitted=samples > 0)
+    if 0 < samples < one_for_each():
+        raise Refusal(f"Each of the {one_for_each()} ranks needs a sample. Raise --calibration_samples.")
+    sized = recipe.target_size if not keeps_weights else None
+    if sized:
+        spare_bytes(weight_bytes(model.decoder, grids), sized)
     if recipe.reference:
         load_reference(model, recipe.reference)
         model = replace(model, origin_places=(canonical(recipe.reference), *model.origin_places))
@@ -92,9 +123,11 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
 
     text = recipe.text and Path(recipe.text)
     cut = windows(model.tokenizer, text, model.decoder.context, None if tasks.names else recipe.limit)
-    estimate = budget.estimate(model.decoder, grids, recipe, needs_solving(model, recipe))
+    estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, max(map(len, cut)))
     budget.require(estimate, device, scratch)
-    sizes_by_compiling = recipe.target_size and needs_solving(model, recipe)
-    if recipe.target and (recipe.lowers or sizes_by_compiling):
-        rehearse(model, grids, recipe.target)
-    return Job(recipe, model, documents, describe_text(text), cut, tasks, estimate)
+    if target and (recipe.lowers or sized):  # a size is measured by compiling
+        rehearse(model, grids, target)
+    if solves_again:
+        note(f"{solves_again}, so the weights must be solved again.")
+        activations.clear(model.decoder)
+    return Job(settings, model, keeps_weights, solves_again, documents, describe_text(text), cut, tasks, estimate)

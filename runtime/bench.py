@@ -14,6 +14,7 @@ from runtime import source
 from runtime.cli import terminal
 from runtime.engines import execution
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 
@@ -60,7 +61,8 @@ def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
     from runtime.decoding.conversation import Conversation
     from runtime.decoding.loop import Decoding
     from runtime.decoding.timing import median, peak_memory, time_once
-    from runtime.engines.engine import EMULATOR, EagerEngine
+    from runtime.engines.engine import EMULATOR
+    from runtime.engines.pytorch.eager import EagerEngine
     from runtime.engines.runnable import Runnable
     from runtime.system import ranks
     from runtime.system.progress import stage, track
@@ -95,7 +97,7 @@ def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
         if args.profile:
             with stage("Profiling"), torch.profiler.profile(with_stack=True) as profile:
                 time_once(*job)
-            if not ranks.rank():
+            if ranks.is_first():
                 profile.export_chrome_trace(str(args.profile))
     return figures
 
@@ -112,6 +114,7 @@ def table(figures: dict[str, Any]) -> str:
     ).format(**figures) + (f", and {gpu / 1e6:.0f} MB on the GPU" if gpu else "")
 
 
+@collective
 def command(args: argparse.Namespace) -> None:
     named = source.from_flags(args, args.source)
     check_flags(args)

@@ -4,16 +4,16 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from backends.catalog import Backend, find_backend
 from runtime.records.manifest import File, Manifest
 from runtime.records.migrations import manifest_from_1
-from runtime.records.serialization import to_json
+from runtime.records.program import Program
+from runtime.records.serialization import from_json, to_json
 from runtime.records.verdict import judge
-from runtime.records.versioned import FORMAT_VERSION, read_record
+from runtime.records.versioned import FORMAT_VERSION, read_current
 from runtime.system.errors import Refusal
 
 MANIFEST = "manifest.json"
-PHONE_PTE = "model.pte"
-EMULATOR_PTE = "emulator.pte"
 REPORT = "report.html"
 QUANTIZED = "quantized"
 
@@ -40,14 +40,26 @@ def describe_files(folder: Path) -> dict[str, File]:
 def manifest_json(manifest: Manifest) -> dict[str, Any]:
     """The content of `manifest.json`. A stage that did not run has no key."""
     content = to_json(manifest)
+    phone_text = content.pop("phone_text")
+    if content["target"]:
+        content["target"] |= phone_text or {}
     for stage in ("check", "target", "verification", "failure"):
         if content[stage] is None:
             del content[stage]
     return {"format_version": FORMAT_VERSION, "verdict": to_json(judge(manifest)), **content}
 
 
+def read_program(content: dict[str, Any], path: Path | str = MANIFEST) -> Program:
+    """As the record of its own backend."""
+    return from_json(find_backend(str(content.get("backend"))).program, content, path)
+
+
 def read_manifest(folder: Path) -> Manifest:
-    return read_record(Manifest, folder / MANIFEST, [manifest_from_1])
+    path = folder / MANIFEST
+    content = read_current(path, [manifest_from_1])
+    if isinstance(target := content.get("target"), dict):
+        content |= {"target": read_program(target, path), "phone_text": target}
+    return from_json(Manifest, content, path)
 
 
 def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
@@ -55,19 +67,15 @@ def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
     return listed is not None and (folder / name).is_file() and sha256(folder / name) == listed.sha256
 
 
-def host_file(backend: str | None) -> str:
-    """The name of the `.pte` that this machine runs."""
-    return PHONE_PTE if backend == "xnnpack" else EMULATOR_PTE
-
-
-def host_program(folder: Path, manifest: Manifest) -> tuple[Path, str]:
-    """The bundle's `.pte` that this machine can run, and its backend."""
-    name = host_file(manifest.target.backend if manifest.target else None)
-    if manifest.target is None or name not in manifest.files:
+def host_program(folder: Path, manifest: Manifest) -> tuple[Path, Backend]:
+    """The bundle's program that this machine can run, and its backend."""
+    program = manifest.target
+    if program is None or program.host_file not in manifest.files:
+        name = program.host_file if program else "program"
         raise Refusal(
             f"{folder} has no {name}, which --no-verify, --eval-only and a failed export leave out.\n"
             f"Give {folder / QUANTIZED} instead, or pass that to export.llama as --model."
         )
-    if not is_intact(folder, manifest, name):
-        raise Refusal(f"{folder / name} is missing or is not the file that was exported. Copy it again.")
-    return folder / name, manifest.target.backend
+    if not is_intact(folder, manifest, program.host_file):
+        raise Refusal(f"{folder / program.host_file} is missing or is not the file that was exported. Copy it again.")
+    return folder / program.host_file, find_backend(program.backend)

@@ -9,6 +9,7 @@ from runtime import source
 from runtime.cli import terminal
 from runtime.engines import execution
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
 
 
 def parser() -> terminal.Parser:
@@ -38,19 +39,21 @@ def parser() -> terminal.Parser:
     return parser
 
 
+@collective
 def turns() -> Iterator[str]:
-    from runtime.system import ranks
+    from runtime.system import collectives, ranks
 
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        line = "" if ranks.rank() else sys.stdin.buffer.readline().decode(errors="surrogateescape")
-        if not (line := ranks.from_first(line)):
+        line = sys.stdin.buffer.readline().decode(errors="surrogateescape") if ranks.is_first() else ""
+        if not (line := collectives.broadcast(line)):
             return
         if line.strip():
             yield line.rstrip("\r\n")
 
 
+@collective
 def command(args: argparse.Namespace) -> None:
     named = source.from_flags(args, args.source)
     if args.prompt is None and not args.chat:

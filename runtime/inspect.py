@@ -13,7 +13,8 @@ from runtime import bundle
 from runtime.cli import terminal
 from runtime.cli.tables import print_rows
 from runtime.engines.pte.contents import Method, methods
-from runtime.records.manifest import Manifest, Rows
+from runtime.records.manifest import Manifest
+from runtime.records.program import PHONE_PTE, Rows
 from runtime.records.serialization import to_json
 from runtime.records.verdict import Status, Verdict, judge
 from runtime.system.errors import CheckFailed, Refusal
@@ -43,8 +44,8 @@ def inspect(folder: Path) -> Inspection:
         raise Refusal(f"{folder} is not a bundle. Give the folder that holds {bundle.MANIFEST}.")
     manifest = bundle.read_manifest(folder)
     damaged = [name for name in manifest.files if not bundle.is_intact(folder, manifest, name)]
-    readable = bundle.PHONE_PTE in manifest.files and bundle.PHONE_PTE not in damaged
-    return Inspection(manifest, damaged, methods(folder / bundle.PHONE_PTE) if readable else [])
+    readable = PHONE_PTE in manifest.files and PHONE_PTE not in damaged
+    return Inspection(manifest, damaged, methods(folder / PHONE_PTE) if readable else [])
 
 
 def runs(ports: list[str]) -> str:
@@ -63,8 +64,8 @@ def rows(found: Inspection) -> Rows:
         yield "  other operators", ", ".join(method.operators) or "none"
         yield "  inputs", runs(method.inputs)
         yield "  outputs", runs(method.outputs)
-    if manifest.target and found.methods:
-        yield from manifest.target.phone_rows()
+    if found.methods:
+        yield from manifest.phone_rows()
     if manifest.verification:
         yield from manifest.verification.rows()
     for name, file in manifest.files.items():
@@ -73,12 +74,12 @@ def rows(found: Inspection) -> Rows:
 
 
 def as_json(found: Inspection, folder: Path) -> dict[str, Any]:
-    stored = to_json(found.manifest)
+    stored = bundle.manifest_json(found.manifest)
     files = found.manifest.files.items()
     return {
         "format_version": read_json(folder / bundle.MANIFEST)["format_version"],
         "verdict": to_json(found.verdict),
-        **{key: stored[key] for key in ("source", "context", "target", "verification")},
+        **{key: stored.get(key) for key in ("source", "context", "target", "verification")},
         "origin": stored["solved"]["origin"],
         "files": {name: {"bytes": file.bytes, "intact": name not in found.damaged} for name, file in files},
         "methods": [to_json(method) for method in found.methods],

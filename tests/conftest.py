@@ -46,6 +46,12 @@ def bundle(checkpoint, tmp_path_factory):
     return export(Recipe(model=checkpoint, output_dir=folder, max_seq_len=160, prefill_len=64, limit=4, max_kl=1))
 
 
+@pytest.fixture(scope="session")
+def echo_bundle(tmp_path_factory):
+    """The folder of a QNN bundle whose greedy tokens win by clear margins."""
+    return tiny.write_echo_bundle(tmp_path_factory.mktemp("echo"), prefill_len=64)
+
+
 @pytest.fixture
 def command(capsys):
     """Runs a command's `main` in this process, and returns its status, stdout and stderr."""

@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from export import api, transforms
+from export.recipe.settings import Settings
 from runtime.model.model import fork
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|done|>"]
@@ -197,6 +198,11 @@ def quantized(source, context=64, **options):
     """A model through the quantizer, with little calibration."""
     recipe = api.Recipe(model=str(source), **{"effort": "quick", "calibration_samples": 16} | options)
     return api.quantize(api.load(source, context), recipe)
+
+
+def settings(**options):
+    """What the stages are given for such a recipe."""
+    return Settings.of(api.Recipe(**options)).quantize
 
 
 def transformed(decoder, seed=0):

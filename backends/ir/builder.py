@@ -13,7 +13,6 @@ from torch import fx, nn
 
 from backends.ir.graph import Graph, Quantization, Tensor
 from backends.ir.trace import trace
-from runtime.model.decoder import Decoder, View
 from runtime.model.layers import Weighted
 from runtime.quantized.weights import QuantizedWeight
 from runtime.system.errors import Refusal
@@ -102,8 +101,3 @@ def weight(root: nn.Module, prefix: str, path: str) -> Weight:
     module = root.get_submodule(owner)
     quantized = module.quantized if isinstance(module, Weighted) and attribute == "weight" else None
     return Weight(prefix + path, quantized or getattr(module, attribute))
-
-
-def layer_views(decoder: Decoder, parts: list[Tensor]) -> list[list[Tensor]]:
-    size = len(View._fields)
-    return [parts[size:] if windowed else parts[:size] for windowed in decoder.config.windowed]

@@ -1,14 +1,18 @@
 """Walks the traced parts over a quantized decoder, to build the methods that a stock runner calls."""
 
-from backends.ir.builder import Builder, layer_views
+from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
+from backends.ir.builder import Builder
 from backends.ir.graph import Graph, Tensor
 from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
 from backends.qnn.parts import ByHead, layer, stem
 from backends.qnn.visitors import TILE, VISITORS
+from runtime.model.attention import AttentionConfig
 from runtime.model.decoder import Decoder
 from runtime.system.errors import Refusal
 
+# With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
+BATCHED_SCORES = 640 * 1024
 # Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens.
 NARROWEST_LONE_HEAD = 64
 NARROW_SCORES = 2**22  # the largest batch of narrow heads that was seen to be right; twice this was wrong
@@ -31,44 +35,57 @@ def takes_window_mask(decoder: Decoder) -> bool:
     return config.window is not None and (config.window < decoder.context or config.family.out_norms)
 
 
-def concat_graph(decoder: Decoder, count: int, constants: dict[str, Tensor], by_head: bool) -> Graph:
-    """A method of Qualcomm's runner, for `count` new tokens."""
-    config, builder, ends = decoder.config, Builder(VISITORS, constants), without_blocks(decoder)
-    if config.head_dim < NARROWEST_LONE_HEAD and count > TILE:
-        by_head = False
-        if config.n_heads * count * decoder.context > NARROW_SCORES:
-            raise Refusal(
-                f"At this context, QNN gets heads of {config.head_dim} channels wrong in calls of {count} tokens. "
-                f"Give --prefill_len {TILE}."
-            )
-    heads, dim, past = config.n_kv_heads, config.head_dim, decoder.context - count
-    keys = [Tensor(f"keys_{index}", (1, heads, dim, past)) for index in range(config.n_layers)]
-    values = [Tensor(f"values_{index}", (1, heads, past, dim)) for index in range(config.n_layers)]
+def attends_by_head(config: AttentionConfig, count: int, context: int) -> bool:
+    """Whether a call of `count` tokens takes one query head at a time."""
+    scores = config.n_heads * count * context
+    if config.head_dim >= NARROWEST_LONE_HEAD or count <= TILE:
+        return count > 1 and scores > BATCHED_SCORES
+    if scores > NARROW_SCORES:
+        raise Refusal(
+            f"At this context, QNN gets heads of {config.head_dim} channels wrong in calls of {count} tokens. "
+            f"Give --prefill_len {TILE}."
+        )
+    return False
+
+
+def concat_graph(
+    decoder: Decoder, count: int, context: int, constants: dict[str, Tensor], by_head: bool | None = None
+) -> Graph:
+    """A method of Qualcomm's runner, for `count` new tokens. `by_head` overrules `attends_by_head`."""
+    builder, ends = Builder(VISITORS, constants), without_blocks(decoder)
     tokens, positions = (Tensor(name, (1, count), plain="int32") for name in ("tokens", "positions"))
     masks = ["mask", "window_mask"] if takes_window_mask(decoder) else ["mask"]
-    request = [tokens, *(Tensor(name, (1, 1, count, decoder.context)) for name in masks), positions]
+    request = [tokens, *(Tensor(name, (1, 1, count, context)) for name in masks), positions]
 
     x, *parts = builder.add(ends, "", stem, request)
-    new_keys, new_values = [], []
-    for index, (block, view) in enumerate(zip(decoder.blocks, layer_views(decoder, parts), strict=True)):
+    past: list[Tensor] = []  # each attention's keys and then its values, like `new`
+    new: list[Tensor] = []
+    for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         builder.graph.stage = index
-        root = replaced(block, "self_attn.attend", ByHead(block.self_attn.attend)) if by_head else block
-        x, key, value = builder.add(root, f"layers.{index}.", layer, [x, keys[index], values[index], *view])
-        new_keys.append(key)
-        new_values.append(value)
+        if found := attention_branch(block):
+            name, attention = found
+            heads, dim, length = attention.config.n_kv_heads, attention.config.head_dim, context - count
+            past.append(Tensor(f"keys_{index}", (1, heads, dim, length)))
+            past.append(Tensor(f"values_{index}", (1, heads, length, dim)))
+            inputs = [*past[-2:], *inputs]
+            if attends_by_head(attention.config, count, context) if by_head is None else by_head:
+                block = with_attention_kernel(block, name, ByHead(attention.attend))
+        x, *entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs])
+        new += entries
     logits = builder.add(ends, "", Decoder.logits, [x])
-    return finish(builder.graph, [*request, *keys, *values], [*logits, *new_keys, *new_values])
+    return finish(builder.graph, [*request, *past[0::2], *past[1::2]], [*logits, *new[0::2], *new[1::2]])
 
 
-def inplace_graph(decoder: Decoder, constants: dict[str, Tensor]) -> Graph:
+def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) -> Graph:
     """The method of `TextLLMRunner`, for one token."""
     builder, ends = Builder(VISITORS, constants), without_blocks(decoder)
-    inplace.add_mask_tables(ends)
-    cache = inplace.InPlaceCache(decoder.config, decoder.context)
+    inplace.add_mask_tables(ends, context)
     request = [Tensor("tokens", (1, 1), plain="int64"), Tensor("start", (1,), plain="int64")]
     x, *parts, position = builder.add(ends, "", inplace.own_stem, request)
-    for index, (block, view) in enumerate(zip(decoder.blocks, layer_views(decoder, parts), strict=True)):
+    for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         builder.graph.stage = index
-        (x,) = builder.add(replaced(block, "cache", cache), f"layers.{index}.", inplace.own_layer, [x, position, *view])
+        if found := attention_branch(block):
+            block = replaced(block, "cache", inplace.InPlaceCache(found[1].config, context))
+        (x,) = builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs])
     (codes,) = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, request, [builder.graph.add("Dequantize", "logits", [codes], codes.shape, "float32")])

@@ -16,7 +16,7 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import optio
 
 from backends import pte
 from backends.ir.graph import Graph, Op, Tensor
-from backends.qnn.program import Program
+from backends.qnn.methods import Methods
 from runtime.qnn.sdk import HTP_LIBRARY
 from runtime.system.errors import HalfbyteError
 
@@ -130,7 +130,7 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
     return hashlib.sha256(context).hexdigest()
 
 
-def write_pte(path: Path, program: Program, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:
+def write_pte(path: Path, program: Methods, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:
     """`calls` has, for each method, each shard's ports and the file of its context."""
     file, spec, read = pte.File(), options(soc, shared, LogLevel.kLogLevelError), cache(Path.read_bytes)
     for name, graph in program.graphs.items():

@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from backends.ir.blocks import attention_branch
 from backends.qnn.parts import stem
-from runtime.model.config import ModelConfig
-from runtime.model.decoder import Block, Decoder, View
+from runtime.model.attention import AttentionConfig
+from runtime.model.block import Block
+from runtime.model.decoder import Decoder
+from runtime.model.positions import PositionInputs
 
 
 class InPlaceCache(nn.Module):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, config: ModelConfig, context: int) -> None:
+    def __init__(self, config: AttentionConfig, context: int) -> None:
         super().__init__()
         heads, dim = config.n_kv_heads, config.head_dim
         self.register_buffer("keys", torch.empty(1, heads, dim, context, device="meta"))
@@ -31,9 +34,9 @@ class Writer:
         return keys, put(self.cache.values, [None, None, self.positions], values)
 
 
-def add_mask_tables(ends: Decoder) -> None:
-    """What the graph needs to make its own masks."""
-    slots = torch.arange(ends.context, dtype=torch.int32).view(1, 1, 1, -1)
+def add_mask_tables(ends: Decoder, context: int) -> None:
+    """What the graph needs to make its own masks. `own_stem` states `runtime.model.masks` in the ops that QNN has."""
+    slots = torch.arange(context, dtype=torch.int32).view(1, 1, 1, -1)
     tables = {"slots": slots, "last_seen": slots + (ends.config.window or 0) - 1}
     tables |= {"visible": torch.zeros(slots.shape), "invisible": torch.full(slots.shape, -torch.inf)}
     ends._buffers = {**ends._buffers, **tables}
@@ -50,6 +53,10 @@ def own_stem(decoder: Decoder, tokens: Tensor, start: Tensor) -> tuple[Tensor, .
     return *stem(decoder, tokens.to(torch.int32), *masks, position[None]), position
 
 
-def own_layer(block: Block, x: Tensor, position: Tensor, *view: Tensor) -> Tensor:
-    assert isinstance(block.cache, InPlaceCache)
-    return block(x, View(*view), Writer(block.cache, position))
+def own_layer(block: Block, x: Tensor, position: Tensor, *positions: Tensor) -> Tensor:
+    """A block with attention has been given a `cache`."""
+    state = {}
+    if found := attention_branch(block):
+        assert isinstance(block.cache, InPlaceCache)
+        state[found[0]] = Writer(block.cache, position)
+    return block(x, PositionInputs(*positions), state)

@@ -12,14 +12,14 @@ from backends.ir.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
 from backends.qnn.contract import DECODE, PREFILL
 from backends.qnn.host.process import QnnProcess
-from backends.qnn.program import Program
-from backends.target import text_runner_constants
+from backends.qnn.methods import Methods
+from backends.runners import text_runner_constants
 from runtime.engines.pte.text_runner import FORWARD
+from runtime.model.attention import Attention
 from runtime.model.model import Model
+from runtime.system.errors import Refusal
 from runtime.system.heap import page_out
 
-# With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
-BATCHED_SCORES = 640 * 1024
 LARGE = 2**22
 POSITIONAL_PORTS = ("positions", "start", "mask", "window_mask")
 
@@ -31,25 +31,29 @@ class Compiled:
     digests: list[str]  # the SHA-256 of each context, as the compiler returned it
 
 
-def build_program(model: Model, prefill: int, shards: list[range] | None = None) -> Program:
-    """For Qualcomm's runner, or, with a prefill of 1, for `TextLLMRunner`."""
-    decoder, config = model.decoder, model.decoder.config
+def build_program(model: Model, prefill: int, shards: list[range] | None = None, context: int | None = None) -> Methods:
+    """For Qualcomm's runner, or, with a prefill of 1, for `TextLLMRunner`. The context is at most the decoder's."""
+    decoder, config, context = model.decoder, model.decoder.config, context or model.decoder.context
     shards, shared = shards or [range(config.n_layers)], dict[str, Tensor]()
     if prefill == 1:
-        return Program({FORWARD: inplace_graph(decoder, shared)}, text_runner_constants(model, False), shards, True)
-    by_head = config.n_heads * prefill * decoder.context > BATCHED_SCORES
-    graphs = {DECODE: concat_graph(decoder, 1, shared, False), PREFILL: concat_graph(decoder, prefill, shared, by_head)}
+        graph = inplace_graph(decoder, context, shared)
+        return Methods({FORWARD: graph}, text_runner_constants(model, context, dynamic=False), shards, planned=True)
+    attentions = [attention.config for attention in decoder.mixers(Attention)]
+    if len({(each.n_kv_heads, each.head_dim) for each in attentions}) != 1:
+        raise Refusal("Qualcomm's runner takes caches of one shape, and this model's differ. Use --kv-cache inplace.")
+    widths = {DECODE: 1, PREFILL: prefill}
+    graphs = {method: concat_graph(decoder, count, context, shared) for method, count in widths.items()}
     logits, cache = (tensor.quantization for tensor in graphs[DECODE].outputs[:2])
     assert logits and cache
     special = {"bos_id": model.tokenizer.backend.bos_token_id, "eos_id": next(iter(model.tokenizer.stop_ids), None)}
     constants = {
-        "n_layers": config.n_layers,
-        "n_kv_heads": config.n_kv_heads,
-        "head_dim": config.head_dim,
+        "n_layers": len(attentions),
+        "n_kv_heads": attentions[0].n_kv_heads,
+        "head_dim": attentions[0].head_dim,
         "dim": config.dim,
         "vocab_size": config.vocab_size,
-        "max_seq_len": decoder.context,
-        "max_context_len": decoder.context,
+        "max_seq_len": context,
+        "max_context_len": context,
         "use_kv_cache": True,
         "kv_io_bit_width": cache.bits,
         "logits_scale": float(logits.scales[0]),
@@ -58,7 +62,7 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None)
         **({"eos_ids": list(model.tokenizer.stop_ids)} if model.tokenizer.stop_ids else {}),
         **{name: token for name, token in special.items() if token is not None},
     }
-    return Program(graphs, {f"get_{name}": value for name, value in constants.items()}, shards)
+    return Methods(graphs, {f"get_{name}": value for name, value in constants.items()}, shards)
 
 
 def floor(graph: Graph) -> int:
@@ -97,7 +101,7 @@ class Compiler(QnnProcess):
     def version(self) -> str:
         return self.result()
 
-    def compile(self, program: Program, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
+    def compile(self, program: Methods, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
         """One context at a time, which bounds the memory. With shared weights, a shard's methods are one context."""
         version, methods = self.version, list(program.graphs)
         traffic = {method: Counter(floor=floor(graph)) for method, graph in program.graphs.items()}
@@ -124,6 +128,6 @@ class Compiler(QnnProcess):
         return Compiled(version, {method: dict(counts) for method, counts in traffic.items()}, digests)
 
 
-def compile_program(program: Program, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
+def compile_program(program: Methods, soc: str, path: Path, shared_weights: bool = False) -> Compiled:
     with Compiler() as compiler:
         return compiler.compile(program, soc, path, shared_weights)

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from runtime.model.decoder import Attend, Block, Decoder, View
-from runtime.model.kv_cache import ConcatCache
+from backends.ir.blocks import attention_branch
+from runtime.model.attention import DotProductAttention
+from runtime.model.block import Block
+from runtime.model.decoder import Decoder
+from runtime.model.positions import PositionInputs
 
 
-class ByHead(Attend):
+class ByHead(DotProductAttention):
     """Attention one query head at a time. It computes the same, and its scores stay in the HTP's own memory."""
 
-    def __init__(self, attend: Attend) -> None:
+    def __init__(self, attend: DotProductAttention) -> None:
         super().__init__()
         self._modules = attend._modules
 
@@ -23,12 +26,31 @@ class ByHead(Attend):
         return torch.cat(heads, 1)
 
 
+class ConcatCache:
+    """The form of a cache that Qualcomm's runner keeps: the past comes in, and only the new entries go out."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.past = keys, values
+        self.new: tuple[Tensor, ...] = ()
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.new = keys, values
+        return torch.cat([self.past[0], keys], dim=3), torch.cat([self.past[1], values], dim=2)
+
+
 def stem(decoder: Decoder, tokens: Tensor, mask: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    """All that comes before the first block: the embedded tokens, then the tensors of each `PositionInputs`."""
     *window_mask, positions = rest
-    return decoder.embed(tokens), *(part for view in decoder.look(positions, mask, *window_mask) for part in view)
+    x = decoder.embed(tokens)
+    return x, *(part for kind in decoder.look_up_positions(positions, mask, *window_mask) for part in kind)
 
 
-def layer(block: Block, x: Tensor, keys: Tensor, values: Tensor, *view: Tensor) -> tuple[Tensor, ...]:
+def layer(block: Block, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """`inputs` are the past keys and values, if the block has attention, and then its `PositionInputs`."""
+    found = attention_branch(block)
+    if found is None:
+        return (block(x, PositionInputs(*inputs)),)
+    (name, attention), (keys, values, *positions) = found, inputs
     # The runner copies cache bytes raw, so the past must have the encoding of the new entries.
-    cache = ConcatCache(block.self_attn.key(keys), block.self_attn.value(values))
-    return block(x, View(*view), cache), *cache.new
+    cache = ConcatCache(attention.key(keys), attention.value(values))
+    return block(x, PositionInputs(*positions), {name: cache}), *cache.new

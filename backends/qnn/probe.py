@@ -11,10 +11,11 @@ from torch import Tensor
 
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import compile_program
-from backends.qnn.program import Program
+from backends.qnn.methods import Methods
 from backends.qnn.socs import Soc
 from backends.target import Calls
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
+from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
 from runtime.model.model import Model
 from runtime.quantized.taps import taps
@@ -22,28 +23,30 @@ from runtime.quantized.taps import taps
 SOUND = 0.03  # the most that rounding alone moves one step's result, as a share of its length
 
 
-def places(layers: int) -> dict[str, str]:
+def places(decoder: Decoder) -> dict[str, str]:
     """Taps, in the order that a token passes them, and what ends at each."""
     found = {"embed_tokens.out": "the embedding"}
-    for index in range(layers):
-        found[f"layers.{index}.attended"] = f"layer {index}'s attention"
-        found[f"layers.{index}.out"] = f"layer {index}'s MLP"
+    for index, block in enumerate(decoder.blocks):
+        for config, branch in zip(block.config.branches, block.branches, strict=True):
+            found[f"layers.{index}.{config.names.total}"] = f"layer {index}'s {branch.mixer.label}"
     return found | {"norm.out": "the last norm"}
 
 
-def first_divergence(model: Model, program: Program, soc: Soc, tokens: list[int], calls: Calls) -> str:
+def first_divergence(model: Model, program: Methods, soc: Soc, tokens: list[int], calls: Calls) -> str:
     """Compile the same ops with those taps as outputs. Eager then starts each step from the emulator's own values."""
-    named, all_taps = places(model.decoder.config.n_layers), taps(model.decoder)
+    named, all_taps = places(model.decoder), taps(model.decoder)
     graphs = {
         method: replace(graph, outputs=[*graph.outputs, *(graph.taps[name] for name in named)])
         for method, graph in program.graphs.items()
     }
     errors = dict.fromkeys([*named.values(), "the head"], 0.0)
 
-    def compare(place: str, theirs: Tensor, ours: Tensor) -> Tensor:
-        error = ((theirs.to(ours.device) - ours).norm(dim=-1) / ours.norm(dim=-1)).mean().item()
+    def compare(place: str, compiled: Tensor, eager_values: Tensor) -> Tensor:
+        error = (
+            ((compiled.to(eager_values.device) - eager_values).norm(dim=-1) / eager_values.norm(dim=-1)).mean().item()
+        )
         errors[place] = max(errors[place], error)
-        return theirs.to(ours.device)
+        return compiled.to(eager_values.device)
 
     eager, vocabulary = EagerEngine(model.decoder), len(model.tokenizer)
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 
+from backends.ir.blocks import attention_branch
 from runtime.model.decoder import Decoder
 from runtime.model.layers import weighted
 from runtime.quantized.weights import Grid
@@ -15,8 +16,8 @@ SCHEDULE_SHARE, SCHEDULE_BYTES = 0.03, 4  # its schedule: per byte of weights, a
 
 def layer_sizes(decoder: Decoder, grids: Mapping[str, Grid]) -> list[float]:
     """Bytes that each layer adds to a context. The first carries the embedding, and the last the head."""
-    config = decoder.config
-    sizes = [float(SCHEDULE_BYTES * config.n_heads * decoder.context)] * config.n_layers
+    heads = [found[1].config.n_heads if found else 0 for found in map(attention_branch, decoder.blocks)]
+    sizes = [float(SCHEDULE_BYTES * count * decoder.context) for count in heads]
     for name, layer in weighted(decoder).items():
         rows, columns = layer.shape
         if layer is decoder.embed_tokens:  # looked up as bytes, whatever its grid

@@ -1,40 +1,70 @@
 """QNN's answers to the pipeline."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from backends.qnn import encodings
+from backends.qnn.backend import EMULATOR_PTE, QnnProgram
+from backends.qnn.build import takes_window_mask
+from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost
+from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import Compiler, build_program
+from backends.qnn.methods import Methods
 from backends.qnn.probe import first_divergence
-from backends.qnn.program import Program
+from backends.qnn.script import emulator_runs
 from backends.qnn.shards import choose_shards, layer_sizes
 from backends.qnn.socs import Soc
-from backends.target import Calls
+from backends.qnn.stock_runner import WITH_WINDOW_MASK, WITHOUT_WINDOW_MASK
+from backends.runners import RunnerSettings
+from backends.target import Calls, LoweringCost, Ranges, StaticActivations, Target, Trial
 from runtime import bundle
+from runtime.model.activations import cache_bits
 from runtime.model.decoder import Decoder
 from runtime.model.layers import grids_of
 from runtime.model.model import Model
 from runtime.qnn.sdk import library_folder
-from runtime.quantized.weights import Grid
+from runtime.quantized.taps import Encoding
+from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.records.program import PHONE_PTE, Program
 from runtime.system.errors import Refusal
 from runtime.system.progress import note
 
-SIDE_BY_SIDE = 500e6  # up to this size, the two files are compiled at once; past it, memory counts for more
+
+@dataclass(frozen=True)
+class HtpActivations(StaticActivations):
+    soc: Soc
+    kv_bits: int | None  # what the user fixed
+
+    @property
+    def cache_widths(self) -> tuple[int, ...]:
+        if self.kv_bits:
+            return (self.kv_bits,)
+        return (8, 16) if self.soc.has_wide_matmul else (8,)
+
+    def encodings(self, decoder: Decoder, ranges: Ranges, cache_bits: int) -> dict[str, Encoding]:
+        return encodings.choose_encodings(decoder, ranges, cache_bits)
+
+    def with_room_for(self, bias: Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
+        return encodings.with_room_for(bias, weight, inputs)
 
 
 @dataclass(frozen=True)
-class QnnTarget:
+class QnnTarget(Target):
     soc: Soc
     inplace: bool = False
     prefill: int | None = None
     shards: int | None = None
-    dynamic = False
+    kv_bits: int | None = None
+    longest_context = 32_768  # attention's weights have 16 bits, and an even spread then leaves each only two steps
 
     @property
     def name(self) -> str:
@@ -46,12 +76,37 @@ class QnnTarget:
     def runs(self, grid: Grid, embedding: bool = False) -> bool:
         return encodings.runs(grid, self.soc) and not (embedding and grid.group_size)
 
+    @property
+    def has_groups(self) -> bool:
+        return self.soc.has_blocks
+
+    @property
+    def static(self) -> HtpActivations:
+        return HtpActivations(self.soc, self.kv_bits)
+
+    def remedies(self, decoder: Decoder) -> list[str]:
+        return ["--kv-bits 16"] if cache_bits(decoder) == 8 and self.soc.has_wide_matmul else []
+
+    def runner_settings(self, decoder: Decoder) -> RunnerSettings | None:
+        if self.inplace:
+            return None
+        return WITH_WINDOW_MASK if takes_window_mask(decoder) else WITHOUT_WINDOW_MASK
+
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
         self.prefill_length(decoder)
         sizes = layer_sizes(decoder, grids)
         if len(shards := choose_shards(sizes, self.shards)) > 1 and not self.shards:
             note(f"This model takes about {sum(sizes) / 2**30:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
+
+    @property
+    def shares_weights(self) -> bool:
+        """If so, the emulator cannot load the phone's file, and gets one of its own."""
+        return self.soc.shares_weights and not self.inplace
+
+    def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost:
+        files = 2 if verifies and self.shares_weights else 1
+        return lowering_cost(decoder, weight_bytes, self.prefill_length(decoder), self.shards, files, verifies)
 
     def chunk(self, context: int) -> int:
         length = 1 if self.inplace else self.prefill or min(128, context // 4)
@@ -62,7 +117,7 @@ class QnnTarget:
     def prefill_length(self, decoder: Decoder) -> int:
         """Qualcomm's runner hides only cached tokens behind a window, never those of the same call."""
         length = self.chunk(decoder.context)
-        window = decoder.config.window if any(decoder.config.windowed) else None
+        window = decoder.config.window
         if window and self.prefill and self.prefill > window:
             raise Refusal(
                 f"--prefill_len may be at most the model's sliding window, which is {window}: "
@@ -70,14 +125,14 @@ class QnnTarget:
             )
         return min(length, window or length)
 
-    def build(self, model: Model) -> Program:
+    def build(self, model: Model) -> Methods:
         shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
         return build_program(model, self.prefill_length(model.decoder), shards)
 
-    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
+    def lower(self, model: Model, folder: Path, for_host: bool) -> QnnProgram:
         soc, context, prefill = self.soc, model.decoder.context, self.prefill_length(model.decoder)
-        phone_file, host_file = folder / bundle.PHONE_PTE, folder / bundle.EMULATOR_PTE
-        shared, size = soc.shares_weights and not self.inplace, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
+        phone_file, host_file = folder / PHONE_PTE, folder / EMULATOR_PTE
+        shared, size = self.shares_weights, sum(layer_sizes(model.decoder, grids_of(model.decoder)))
         files = {phone_file: shared} | ({host_file: False} if for_host and shared else {})
         at_once = len(files) if size < SIDE_BY_SIDE else 1
         # The compilers close first, so that an error or a Ctrl-C does not wait for their threads.
@@ -89,20 +144,29 @@ class QnnTarget:
             compiled, *_ = (result.result() for result in results)
         if for_host and not shared:  # the emulator can load the phone's own file
             shutil.copyfile(phone_file, host_file)
-        return {
-            "backend": "qnn",
-            "soc": soc.model,
-            "htp": soc.htp,
-            "qnn_version": compiled.qnn_version,
-            "kv_cache": "inplace" if self.inplace else "concat",
-            "prefill_len": prefill,
-            "longest_prompt": context - prefill,
-            "shards": [len(shard) for shard in program.shards],
-            "predicted_bytes": round(size * (1 if shared else len(program.graphs))),
-            "ops_sha256": fingerprint,
-            "context_sha256": compiled.digests,
-            "traffic": compiled.traffic,
-        }
+        return QnnProgram(
+            backend="qnn",
+            executorch_version=version("executorch"),
+            kv_cache="inplace" if self.inplace else "concat",
+            longest_prompt=context - prefill,
+            ops_sha256=fingerprint,
+            pte_sha256=bundle.sha256(phone_file),
+            soc=soc.model,
+            htp=soc.htp,
+            qnn_version=compiled.qnn_version,
+            prefill_len=prefill,
+            shards=tuple(len(shard) for shard in program.shards),
+            predicted_bytes=round(size * (1 if shared else len(program.graphs))),
+            context_sha256=tuple(compiled.digests),
+            traffic=compiled.traffic,
+        )
+
+    @contextmanager
+    def trial(self, model: Model, folder: Path, program: Program) -> Iterator[Trial]:
+        assert isinstance(program, QnnProgram)
+        with QnnEngine(folder / EMULATOR_PTE) as emulator:
+            compare = partial(emulator.compare, folder / PHONE_PTE, self.soc.model, program.context_sha256)
+            yield Trial(emulator_runs(model.decoder, emulator), compare)
 
     def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
         return first_divergence(model, self.build(model), self.soc, tokens, calls)

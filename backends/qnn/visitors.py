@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from backends.ir.bands import by_width
 from backends.ir.builder import Site, Weight, quantized
 from backends.ir.graph import Quantization, Tensor
 from backends.qnn import constants
+from runtime.quantized.bands import by_width
 from runtime.quantized.taps import Encoding
 from runtime.quantized.weights import QuantizedWeight
 from runtime.system.errors import Refusal

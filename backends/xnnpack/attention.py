@@ -15,6 +15,7 @@ from backends import pte
 from backends.ir.graph import Op
 from backends.xnnpack.delegate import with_tokens
 from runtime.engines.pte.text_runner import DRAFT
+from runtime.model import masks
 
 WINDOW_BLOCK = 64  # queries that a layer with a window takes at once
 NO_DROPOUT, NO_SCALE = 0.0, 1.0  # the queries carry the scale already
@@ -28,8 +29,9 @@ def sliced(method: pte.Method, source: int, start: int, end: int, result: int, a
 
 def window_mask(window: int) -> np.ndarray:
     """For a whole block of queries, and the keys from `window - 1` before its first to its last."""
-    ahead = np.arange(window - 1 + WINDOW_BLOCK) - np.arange(WINDOW_BLOCK)[:, None]
-    return np.where((ahead >= 0) & (ahead < window), 0, -np.inf).astype(np.float32)
+    keys = np.arange(window - 1 + WINDOW_BLOCK)
+    queries = keys[window - 1 :]
+    return np.where(masks.causal(queries, keys) & masks.recent(queries, keys, window), 0, -np.inf).astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from backends import pte
-from backends.ir.builder import Builder, as_array, layer_views
+from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
+from backends.ir.builder import Builder, as_array
 from backends.ir.graph import Graph, Op, Tensor
-from backends.ir.trace import replaced, without_blocks
-from backends.target import text_runner_constants
+from backends.ir.trace import without_blocks
+from backends.runners import text_runner_constants
 from backends.xnnpack.attention import AttentionWriter, sliced
 from backends.xnnpack.delegate import Delegate, with_tokens
 from backends.xnnpack.parts import FusedAttend, Stem, layer
@@ -24,15 +25,18 @@ LOGIT_ROWS = 64  # the most that one call of FORWARD_FROM gives
 def build_graph(decoder: Decoder) -> Graph:
     """From embedded tokens and their positions to logits."""
     config, builder = decoder.config, Builder(VISITORS, {})
-    window = config.window if config.window and config.window < decoder.context else None
     inputs = [
         Tensor("embedded", (1, 1, config.dim), plain="float32"),
         Tensor("position", (1,) * 4, plain="float32"),
     ]
     x, *parts = builder.add(Stem(decoder), "", Stem.__call__, inputs)
-    for index, (block, view) in enumerate(zip(decoder.blocks, layer_views(decoder, parts), strict=True)):
-        attend = FusedAttend(window if config.windowed[index] else None)
-        (x,) = builder.add(replaced(block, "self_attn.attend", attend), f"layers.{index}.", layer, [x, *view])
+    for index, (block, positions) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
+        if found := attention_branch(block):
+            name, attention = found
+            window = attention.config.window
+            hides = window is not None and window < decoder.context
+            block = with_attention_kernel(block, name, FusedAttend(window if hides else None))
+        (x,) = builder.add(block, f"layers.{index}.", layer, [x, *positions])
     graph = builder.graph
     graph.inputs, graph.outputs = inputs, builder.add(without_blocks(decoder), "", Decoder.logits, [x])
     graph.prune()
@@ -112,4 +116,4 @@ def write_pte(model: Model, graph: Graph, path: Path) -> None:
                 if last_use[tensor] is part:
                     writer.release(tensor)
         method.finish(writer.inputs, [writer.places[graph.outputs[0]]])
-    file.write(path, text_runner_constants(model, dynamic=True))
+    file.write(path, text_runner_constants(model, model.decoder.context, dynamic=True))

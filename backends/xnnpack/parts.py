@@ -6,7 +6,9 @@ All but attention treats each token alike, so one token is traced, and the graph
 import torch
 from torch import Tensor, nn
 
-from runtime.model.decoder import Block, Decoder, View
+from runtime.model.block import Block
+from runtime.model.decoder import Decoder
+from runtime.model.positions import PositionInputs
 from runtime.model.rope import Rope
 
 
@@ -43,11 +45,13 @@ class Turning(nn.Module):
         for name, vector in {"rates": rates, "q_gains": gains * scale, "k_gains": gains}.items():
             self.register_buffer(name, vector)
 
-    def forward(self, position: Tensor) -> View:
+    def forward(self, position: Tensor) -> PositionInputs:
         angles = position * self.rates
         cos, sin = angles.cos(), angles.sin()
         unused_mask = position
-        return View(unused_mask, cos * self.q_gains, sin * self.q_gains, cos * self.k_gains, sin * self.k_gains)
+        return PositionInputs(
+            unused_mask, cos * self.q_gains, sin * self.q_gains, cos * self.k_gains, sin * self.k_gains
+        )
 
 
 class Stem(nn.Module):
@@ -64,5 +68,5 @@ class Stem(nn.Module):
         return self.embed_scale(x), *(part for turning in self.turnings for part in turning(position))
 
 
-def layer(block: Block, x: Tensor, *view: Tensor) -> Tensor:
-    return block(x, View(*view))
+def layer(block: Block, x: Tensor, *positions: Tensor) -> Tensor:
+    return block(x, PositionInputs(*positions))

@@ -1,24 +1,38 @@
 """XNNPACK's answers to the pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from backends.ir.graph import Graph, fingerprint
-from backends.target import Calls
+from backends.script import Run
+from backends.target import WRITER_PER_FILE_BYTE, LoweringCost, Target, Trial
+from backends.xnnpack.backend import XnnpackProgram
+from backends.xnnpack.engine import StockEngine, XnnpackEngine
+from backends.xnnpack.script import forward_from_script, forward_script
 from runtime import bundle
 from runtime.engines.pte.text_runner import FORWARD
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
 from runtime.quantized.weights import Grid
+from runtime.records.program import PHONE_PTE, Program
 from runtime.system.errors import Refusal
 
+FLOAT_BYTES = 4
 GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
 
 
-class XnnpackTarget:
-    name, dynamic = "XNNPACK", True
+@dataclass(frozen=True)
+class XnnpackTarget(Target):
+    longest_context = 131_072  # ExecuTorch's kernel counts a cache's bytes in an int32, which 32 heads of 128 then fill
+
+    @property
+    def name(self) -> str:
+        return "XNNPACK"
 
     def weight_grid(self, bits: int, group_size: int | None) -> Grid:
         if group_size and (bits != 4 or group_size % GROUP_STEP):
@@ -37,25 +51,36 @@ class XnnpackTarget:
                 "Quantize here with --eval-only, then pass OUT/quantized as --model on a machine that has it."
             )
 
-    def chunk(self, context: int) -> None:
-        return None
+    def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost:
+        """A whole context is read in one call, which holds two copies of the stream and of each mixer's result."""
+        widths = max(sum(branch.mixer.writer.shape[1] for branch in block.branches) for block in decoder.blocks)
+        activations = 2 * (decoder.config.dim + widths) * decoder.context
+        weights = 2 * weight_bytes  # the file, and its weights packed for the kernels
+        running = weights + FLOAT_BYTES * (decoder.state_size(decoder.context) + activations)
+        return LoweringCost(WRITER_PER_FILE_BYTE * weight_bytes, running, seconds=0)
 
     def build(self, model: Model) -> Graph:
         from backends.xnnpack.lower import build_graph
 
         return build_graph(model.decoder)
 
-    def lower(self, model: Model, folder: Path, for_host: bool) -> dict[str, Any]:
+    def lower(self, model: Model, folder: Path, for_host: bool) -> XnnpackProgram:
         from backends.xnnpack.lower import write_pte
 
         graph = self.build(model)
-        write_pte(model, graph, folder / bundle.PHONE_PTE)
-        return {
-            "backend": "xnnpack",
-            "kv_cache": "inplace",
-            "longest_prompt": model.decoder.context - 1,
-            "ops_sha256": fingerprint({FORWARD: graph}),
-        }
+        write_pte(model, graph, folder / PHONE_PTE)
+        return XnnpackProgram(
+            backend="xnnpack",
+            executorch_version=version("executorch"),
+            kv_cache="inplace",
+            longest_prompt=model.decoder.context - 1,
+            ops_sha256=fingerprint({FORWARD: graph}),
+            pte_sha256=bundle.sha256(folder / PHONE_PTE),
+        )
 
-    def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
-        return None
+    @contextmanager
+    def trial(self, model: Model, folder: Path, program: Program) -> Iterator[Trial]:
+        """Each method has a cache of its own."""
+        path = folder / PHONE_PTE
+        stock = Run(partial(StockEngine, path), forward_script(model.decoder))
+        yield Trial([stock, Run(partial(XnnpackEngine, path), forward_from_script(model.decoder))])

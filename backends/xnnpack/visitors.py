@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from backends.ir.bands import by_width
 from backends.ir.builder import Site, Weight, as_array, quantized
 from backends.ir.graph import Quantization, Tensor
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
+from runtime.quantized.bands import by_width
 from runtime.quantized.weights import Grid, QuantizedWeight
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from pathlib import Path
 from backends.ir.graph import Op, Tensor
 from backends.qnn.build import concat_graph, inplace_graph
 from backends.qnn.lower import compile_program
-from backends.qnn.program import Program
+from backends.qnn.methods import Methods
 from runtime.checkpoint.load import load_model
 from runtime.cli import terminal
 
@@ -35,12 +35,12 @@ def as_linear(graph):
 
 
 FORMS = {
-    "decode": lambda decoder: concat_graph(decoder, 1, {}, False),
-    "decode, split heads": lambda decoder: concat_graph(decoder, 1, {}, True),
-    "decode, linear": lambda decoder: as_linear(concat_graph(decoder, 1, {}, False)),
-    "decode, in place": lambda decoder: inplace_graph(decoder, {}),
-    "prefill": lambda decoder: concat_graph(decoder, 128, {}, False),
-    "prefill, split heads": lambda decoder: concat_graph(decoder, 128, {}, True),
+    "decode": lambda decoder: concat_graph(decoder, 1, decoder.context, {}, False),
+    "decode, split heads": lambda decoder: concat_graph(decoder, 1, decoder.context, {}, True),
+    "decode, linear": lambda decoder: as_linear(concat_graph(decoder, 1, decoder.context, {}, False)),
+    "decode, in place": lambda decoder: inplace_graph(decoder, decoder.context, {}),
+    "prefill": lambda decoder: concat_graph(decoder, 128, decoder.context, {}, False),
+    "prefill, split heads": lambda decoder: concat_graph(decoder, 128, decoder.context, {}, True),
 }
 
 
@@ -55,7 +55,7 @@ def main():
     for context in args.contexts:
         decoder = load_model(args.checkpoint, context).decoder
         for name, build in FORMS.items():
-            program, began = Program({"graph": build(decoder)}, {}, [range(len(decoder.layers))]), time.perf_counter()
+            program, began = Methods({"graph": build(decoder)}, {}, [range(len(decoder.layers))]), time.perf_counter()
             with tempfile.TemporaryDirectory() as folder:
                 traffic = compile_program(program, args.soc, Path(folder) / "graph.pte").traffic["graph"]
             sizes = "".join(f"{traffic[key] / 1e6:9.1f}" for key in ("floor", "read_total", "write_total", "spill"))

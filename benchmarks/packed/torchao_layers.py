@@ -17,7 +17,7 @@ GPU_INT4_INPUTS = 1024  # torchao pads the inputs to a multiple of this
 
 
 def int4_tensor(weight):
-    """torchao has no function that packs given codes, so they are packed as `runtime.engines.pytorch.packed` does it."""
+    """torchao has no function that packs given codes, so they are packed as our own layers do it."""
     shape, group = weight.codes.shape, weight.grid.group_size
     if weight.codes.is_cuda:
         extra = -shape[1] % GPU_INT4_INPUTS

@@ -13,10 +13,11 @@ from eval.tasks import TaskRun
 from export.calibration.self_written import write_samples
 from export.calibration.user_data import file_documents, passages, task_documents
 from export.recipe.modes import EFFORTS
-from export.recipe.options import Recipe
+from export.recipe.settings import CalibrationOptions
 from runtime.model.model import Model
-from runtime.system import ranks
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
+from runtime.system.shares import one_for_each
 from runtime.tokenizer.tokenizer import Tokenizer
 
 HELD_OUT = 8  # samples kept from the solver, on which the tool makes its own choices
@@ -32,31 +33,32 @@ class Calibration:
     samples: Tensor  # [count, length]
     held_out: Tensor
     own: Tensor  # written by the model, in both plain text and its chat template
-    source: str
+    source: str  # for people to read
+    has_user_data: bool = False
 
     def long_sequences(self, context: int) -> list[list[int]]:
         """Samples joined end to end to fill whole contexts, since ranges must hold to the last position."""
-        pools = [self.own] if self.source == "the model" else [self.own, self.samples]
+        pools = [self.own, self.samples] if self.has_user_data else [self.own]
         wanted = -(-RANGE_TOKENS // context) * context
         streams = (pool.flatten().repeat(-(-wanted // pool.numel()))[:wanted] for pool in pools)
         return [sequence for stream in streams for sequence in stream.view(-1, context).tolist()]
 
 
-def user_documents(recipe: Recipe) -> list[Document]:
+def user_documents(options: CalibrationOptions) -> list[Document]:
     """Read before the model is, so that a bad file is refused at once."""
     documents: list[Document] = []
-    if recipe.calibration_data:
-        most = recipe.calibration_samples or max(effort.samples for effort in EFFORTS.values())
-        length = recipe.calibration_seq_length
+    if options.data:
+        most = options.samples or max(effort.samples for effort in EFFORTS.values())
+        length = options.seq_length
         budget = KEPT * max(most + HELD_OUT, RANGE_SAMPLES) * length
-        documents += file_documents(str(recipe.calibration_data), PASSAGE * length, budget, recipe.seed)
-    if (prompt := recipe.calibration_prompt) is not None:
+        documents += file_documents(str(options.data), PASSAGE * length, budget, options.seed)
+    if (prompt := options.prompt) is not None:
         if not prompt.strip() or prompt != prompt.encode(errors="replace").decode():
             raise Refusal("--calibration_prompt must be some text, in UTF-8.")
         documents.append(prompt)
-    if recipe.calibration_tasks:
-        for task in TaskRun(recipe.calibration_tasks, recipe.include_path).load().values():
-            documents += task_documents(task, recipe.calibration_limit)
+    if options.tasks:
+        for task in TaskRun(options.tasks, options.include_path).load().values():
+            documents += task_documents(task, options.task_documents)
     return documents
 
 
@@ -112,18 +114,19 @@ def as_many_tokens(count: int, length: int, longer: int) -> int:
     return math.ceil(count * length / longer)
 
 
-def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) -> Calibration:
+@collective
+def gather(model: Model, options: CalibrationOptions, documents: list[Document], count: int) -> Calibration:
     """`count` samples' worth of tokens, and some held out. The model writes what the user's documents do not supply."""
     context = model.decoder.context
-    length = min(recipe.calibration_seq_length, context, *(() if count else (RANGE_LENGTH,)))
+    length = min(options.seq_length, context, *(() if count else (RANGE_LENGTH,)))
     wanted = count + HELD_OUT if count else RANGE_SAMPLES
-    given = cut_samples(documents, model.tokenizer, wanted, length, recipe.seed, context)
+    given = cut_samples(documents, model.tokenizer, wanted, length, options.seed, context)
     longer = given.shape[1]
     total, held_out = as_many_tokens(wanted, length, longer), as_many_tokens(HELD_OUT, length, longer)
     if count:
-        total = max(total, held_out + min(count, ranks.world()))  # each rank solves on samples of its own
+        total = max(total, held_out + min(count, one_for_each()))  # each rank solves on samples of its own
     written = max(total - len(given), as_many_tokens(RANGE_SAMPLES, length, longer))
-    own = write_samples(model, written, longer, recipe.seed)
+    own = write_samples(model, written, longer, options.seed)
     pool = torch.cat([given, own])[:total]
     if not documents:
         source = "the model"
@@ -131,4 +134,4 @@ def gather(model: Model, recipe: Recipe, documents: list[Document], count: int) 
         source = "your data"
     else:
         source = f"your data ({len(given)} samples) and the model"
-    return Calibration(pool[:-held_out] if count else pool, pool[-held_out:], own, source)
+    return Calibration(pool[:-held_out] if count else pool, pool[-held_out:], own, source, bool(documents))

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from export.calibration import prompts
-from export.precision import fast_dtype
+from export.precision import CPU, fast_dtype
 from export.solvers import rtn
-from export.weights.snapshots import CPU
 from runtime.decoding.sampling import pick
-from runtime.engines.pytorch.batch import Script, write_batch
+from runtime.engines.engine import Script
+from runtime.engines.pytorch.batch import write_batch
 from runtime.engines.pytorch.packed import pack
 from runtime.model import activations
 from runtime.model.decoder import Decoder
 from runtime.model.layers import DENSE_BYTES, dense_bytes, densify, slabs, weighted
 from runtime.model.model import Model, fork
 from runtime.quantized.weights import Grid, QuantizedWeight
-from runtime.system import ranks
+from runtime.system import collectives
+from runtime.system.marks import collective
+from runtime.system.shares import even_batches
 from runtime.tokenizer.tokenizer import Tokenizer
 
 KINDS = ("prose", "chat", "any", "prose", "code", "prose", "chat", "any")
@@ -63,13 +65,14 @@ def fast_writer(decoder: Decoder) -> Decoder:
     return writer
 
 
+@collective
 def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
     """Tokens [count, length], sampled at temperature 1. A text that ends is followed by a new one.
 
     Each row has its own random numbers, so it does not matter which rank or batch writes it.
     """
-    tokenizer, config, writer = model.tokenizer, model.decoder.config, fast_writer(model.decoder)
-    chances = torch.rand(count, length, generator=torch.Generator().manual_seed(seed))
+    tokenizer, writer = model.tokenizer, fast_writer(model.decoder)
+    uniforms = torch.rand(count, length, generator=torch.Generator().manual_seed(seed))
 
     def script(row: int) -> Script:
         kind, rng = KINDS[row % len(KINDS)], random.Random(f"{seed} {row}")
@@ -82,13 +85,12 @@ def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
                 yield drawn
 
     def write(rows: Tensor) -> Tensor:
-        columns = iter(chances[rows].T)
+        columns = iter(uniforms[rows].T)
 
         def choose(logits: Tensor) -> Tensor:
             return pick(logits[:, : len(tokenizer)].softmax(-1, torch.float32), next(columns))
 
         return write_batch(writer, [script(row) for row in rows.tolist()], [1] * len(rows), length, choose)
 
-    row_bytes = 2 * config.n_layers * config.n_kv_heads * config.head_dim * length * writer.norm.weight.itemsize
-    rounds = -(-count // (ranks.world() * max(1, CACHE_BYTES // row_bytes)))
-    return torch.cat(ranks.spread(write, torch.arange(count).tensor_split(min(count, rounds * ranks.world()))))
+    row_bytes = writer.state_size(length) * writer.norm.weight.itemsize
+    return torch.cat(collectives.parallel_map(write, even_batches(count, max(1, CACHE_BYTES // row_bytes))))

@@ -1,33 +1,31 @@
 """Runs the compiled program, and compares it with the eager model that was checked."""
 
 import math
+import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from backends.script import Call, window_edges
+from backends.script import Call, Run, window_edges
 from eval.metrics import divergence, surprise
-from runtime.engines.engine import EagerEngine, Engine, ProgramEngine
+from eval.text import BUILT_IN
+from runtime.engines.engine import Engine, ProgramEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
 from runtime.records.verification import Verification
+from runtime.system.files import read_text
 from runtime.system.progress import track
+from runtime.tokenizer.tokenizer import Tokenizer
 
 TOLERANCE = 0.02  # mean KL from the eager model, in nats per token, in every stretch of the run
 STRETCH = 32  # tokens: few enough that a fault in some is not averaged away, and enough that rounding noise is
+LEAD = 64  # tokens of real text before each position that is compared
 LOGIT_ROWS = 128  # computed at once in eager mode
-
-
-@dataclass(frozen=True)
-class Run:
-    """Calls of a program, in order, on one cache."""
-
-    engine: Callable[[], Engine]  # called when the run starts, so that only one cache is held at a time
-    calls: Sequence[Call]
 
 
 class EagerReading:
@@ -111,7 +109,7 @@ def try_window(
 ) -> str | None:
     """Repeat a call that gave these logits, with some slots disturbed in the layers that have a window."""
     assert isinstance(engine, ProgramEngine)
-    layers = [index for index, windowed in enumerate(eager.decoder.config.windowed) if windowed]
+    layers = [index for index, (attention, _) in enumerate(eager.kv_caches()) if attention.config.window]
     with engine.disturbed(layers, slots):
         seen = not torch.equal(make(call, engine, eager), logits)
     if seen == visible:
@@ -160,3 +158,20 @@ def own_noise(model: Model, found: Verification, runs: Sequence[Run], tokens: li
         "so its activations are too coarse to prove a match.\n"
         "Quantize the float model with --effort quick or above, whose transforms even them out."
     )
+
+
+def script_text(tokenizer: Tokenizer, context: int, calls: Iterable[Call]) -> list[int]:
+    """Tokens for the whole context, and one more. No passage comes twice, since a model would only copy it.
+
+    Where the built-in text is too short, it goes to the compared positions, and its words in random order to the rest.
+    """
+    text, rng, length = read_text(BUILT_IN), random.Random(0), context + 1
+    supply, words = tokenizer.prefix + tokenizer.encode(text), text.split()
+    if len(supply) >= length:
+        return supply[:length]
+    while len(supply) < length:
+        supply += tokenizer.encode(" " + " ".join(rng.sample(words, len(words))))
+    scored = {at for call in calls for at in range(call.compared.start - LEAD, call.end + 1)}
+    order = sorted(range(length), key=lambda position: position not in scored)
+    placed = dict(zip(order, supply, strict=False))
+    return [placed[position] for position in range(length)]

@@ -9,7 +9,7 @@ from eval.tasks import TaskRun
 from export.workspace.steps import Work, file_digest, input_digest
 from runtime.checkpoint.digests import model_digest
 from runtime.checkpoint.origin import load_origin, load_reference
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model import activations
 from runtime.model.layers import place
 from runtime.model.model import Model, fork
@@ -17,6 +17,7 @@ from runtime.records.scores import Against, Answers, Check, Score, Text
 from runtime.records.serialization import from_json
 from runtime.source import Source
 from runtime.system import ranks
+from runtime.system.marks import collective
 from runtime.system.privacy import last_name
 from runtime.system.progress import note, stage
 
@@ -53,6 +54,7 @@ def stored_check(model: Model, text: Text) -> Check | None:
     return None
 
 
+@collective
 def check(
     model: Model, reference: Reference, text: Text, windows: list[list[int]], tasks: TaskRun, work: Work
 ) -> Check:
@@ -62,12 +64,12 @@ def check(
         return stored
     engine, expected, tokenizer = EagerEngine(model.decoder), EagerEngine(reference.model.decoder), model.tokenizer
     with stage("Eager check"):
-        work = work.part("check", input_digest(reference.model), windows)
+        work = work.part("check", input_digest(model), input_digest(reference.model), windows)
         scored = work.keep("text", lambda: asdict(score(engine, windows, expected, len(tokenizer))))
     with stage("Chat check"):
         chat = work.keep("chat", lambda: (answers := check_answers(model, expected)) and asdict(answers))
     figures = {}
-    if tasks.names and ranks.rank() == 0:
+    if tasks.names and ranks.is_first():
         with stage("Tasks"):
             from eval.harness import metrics, run_tasks
 

@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from backends.runners import RunnerSettings, RunnerVersion
 from eval.text import BUILT_IN
-from export.checks import stock_runners
 from export.checks.phone_tokenizer import phone_form
-from runtime.model.model import Model
 from runtime.records.phone_text import PhoneText
 from runtime.system.child import Child
 from runtime.system.errors import HalfbyteError, Refusal
@@ -131,31 +130,45 @@ def write_phone_file(
     return folder / "tokenizer.json"
 
 
-def ship_for(tokenizer: Tokenizer, folder: Path, text_runner: bool, window_mask: bool) -> PhoneText:
+def choose_version(tokenizer: Tokenizer, end_of_turn: int | None, runner: RunnerSettings) -> RunnerVersion:
+    """The version of the model's own family, whose built-in chat template is the nearest; else the general one."""
+    for version in (runner.general, *runner.others):
+        if (
+            end_of_turn is not None
+            and tokenizer.backend.backend_tokenizer.token_to_id(version.stop_name) == end_of_turn
+        ):
+            return version
+    return runner.general
+
+
+def ship_tokenizer(tokenizer: Tokenizer, folder: Path, runner: RunnerSettings | None) -> PhoneText:
+    """Write the bundle's tokenizer files, and try the phone's as the phone will load it.
+
+    `runner` is None for `TextLLMRunner`, which reads the program's stop tokens, and asks for BOS only if the app does.
+    """
     end_of_turn = tokenizer.end_of_turn()
     if end_of_turn not in tokenizer.stop_ids:
         end_of_turn = next(iter(tokenizer.stop_ids), None)
-    version = stock_runners.choose_version(tokenizer, end_of_turn, window_mask)
-    general = stock_runners.general_version(window_mask)
-    aliases = {}
-    if text_runner:  # it reads the program's stop tokens, and asks for BOS only if the app does
+    aliases, versions = {}, []
+    if runner is None:
         bos = tokenizer.prefix
         prompt = Trial(SAMPLES[0], bos + tokenizer.encode(SAMPLES[0]), asks_for_bos=True)
     else:
         bos, prompt = runner_prompt(tokenizer)
-        if end_of_turn is not None and general.stop_name not in tokenizer.backend.added_tokens_encoder:
-            aliases[general.stop_name] = end_of_turn
-    guesses_eos = not text_runner or not tokenizer.stop_ids
+        versions = [choose_version(tokenizer, end_of_turn, runner), runner.general]
+        if end_of_turn is not None and runner.general.stop_name not in tokenizer.backend.added_tokens_encoder:
+            aliases[runner.general.stop_name] = end_of_turn
+    guesses_eos = runner is not None or not tokenizer.stop_ids
     path = write_phone_file(tokenizer, folder, bos, aliases, guesses_eos)
 
     tried = [*trials(tokenizer), prompt]
-    reading = read_natively(path, tried, [version.stop_name, general.stop_name])
+    reading = read_natively(path, tried, [version.stop_name for version in versions])
     if reading is None:
         unread = f"ExecuTorch's C++ tokenizer cannot load {path.name}"
         return PhoneText(tokenizer_file=path.name, tokenizer_mismatch=unread, runner_version=None, tokenizer_texts=0)
     mismatch = text_mismatch(tokenizer, tried, reading)
 
-    if text_runner:
+    if runner is None:
         stops = list(tokenizer.stop_ids) or [reading.eos]
         wrong_stop = stop_mismatch(tokenizer, end_of_turn, stops)
         if reading.size != len(tokenizer):
@@ -164,8 +177,8 @@ def ship_for(tokenizer: Tokenizer, folder: Path, text_runner: bool, window_mask:
     else:
         stops, general_stops = (sorted({reading.eos, first}) for first in reading.first_ids)
         wrong_stop = stop_mismatch(tokenizer, end_of_turn, stops)
-        runner_version = None if wrong_stop else version.name
-        android = not window_mask and stop_mismatch(tokenizer, end_of_turn, general_stops) is None
+        runner_version = None if wrong_stop else versions[0].name
+        android = runner.suits_android and stop_mismatch(tokenizer, end_of_turn, general_stops) is None
     return PhoneText(
         tokenizer_file=path.name,
         tokenizer_mismatch=mismatch and f"ExecuTorch's C++ tokenizer {mismatch}",
@@ -176,12 +189,3 @@ def ship_for(tokenizer: Tokenizer, folder: Path, text_runner: bool, window_mask:
         runner_adds_bos=bool(bos),
         android_module=android,
     )
-
-
-def ship_tokenizer(model: Model, folder: Path, text_runner: bool) -> PhoneText:
-    """Write the bundle's tokenizer files into an existing folder, and try the phone's as the phone will load it."""
-    if text_runner:
-        return ship_for(model.tokenizer, folder, text_runner, window_mask=False)
-    from backends.qnn.build import takes_window_mask
-
-    return ship_for(model.tokenizer, folder, text_runner, takes_window_mask(model.decoder))

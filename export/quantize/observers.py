@@ -4,17 +4,25 @@ Reading a whole context takes time quadratic in its length. So only its first `R
 cache is made up from those, and a fixed number of queries attend to it from positions up to the last.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from runtime.engines.engine import PIECE
+from runtime.model.activations import spike_sites
+from runtime.model.attention import Attention
+from runtime.model.block import Block, BlockState
 from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
-from runtime.model.kv_cache import BufferCache
+from runtime.model.kv_cache import KVCache
+from runtime.model.mixer import State
 from runtime.model.rope import Rope
 from runtime.quantized.taps import Tap, taps
-from runtime.system import ranks
+from runtime.system import collectives
+from runtime.system.marks import collective
 from runtime.system.progress import track
+from runtime.system.shares import own_share
 
 READ_TOKENS = 2048
 FAR_CALLS, FAR_QUERIES = 16, 64  # calls beyond those tokens, and the queries in each
@@ -40,7 +48,7 @@ class RepeatedCache:
     by one more turn. The moved keys pass through the cache's tap, whose range then holds at every position.
     """
 
-    def __init__(self, read: BufferCache, length: int, rope: Rope, context: int, key_tap: Tap) -> None:
+    def __init__(self, read: KVCache, length: int, rope: Rope, context: int, key_tap: Tap) -> None:
         self.read, self.length, self.rope, self.context, self.key_tap = read, length, rope, context, key_tap
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,26 +61,32 @@ class RepeatedCache:
         return torch.cat([moved.mT, keys], dim=3), torch.cat([self.read.values[:, :, sources], values], dim=2)
 
 
+def further_on(block: Block, state: dict[str, State], start: int, context: int) -> BlockState:
+    """The block's state, as if it had read `start` tokens. Only attention's depends on how many there were."""
+    moved: dict[str, object] = dict(state)
+    for branch in block.branches:
+        if isinstance(attention := branch.mixer, Attention):
+            read = cast(KVCache, state[branch.name])
+            moved[branch.name] = RepeatedCache(read, start, attention.config.rope, context, attention.key)
+    return moved
+
+
 def read_to_the_end(decoder: Decoder, tokens: Tensor) -> None:
     """Run tokens [1, N] from the first position. If they do not fill the context, run some again further on."""
-    config, length = decoder.config, tokens.shape[1]
-    caches = [BufferCache(length) for _ in decoder.layers]
+    length = tokens.shape[1]
+    state = decoder.new_state(length)
     for start in range(0, length, PIECE):
-        decoder(tokens[:, start : start + PIECE], start, caches)
+        decoder(tokens[:, start : start + PIECE], start, state)
     calls = min(FAR_CALLS, -(-(decoder.context - length) // FAR_QUERIES))
     for call in range(calls):
         end = length + (decoder.context - length) * (call + 1) // calls
         queries = tokens[:, 1 + call * (length // calls) :][:, :FAR_QUERIES]
         start = end - queries.shape[1]
-        repeated = [
-            RepeatedCache(
-                cache, start, config.local_rope if local else config.rope, decoder.context, block.self_attn.key
-            )
-            for cache, local, block in zip(caches, config.windowed, decoder.blocks, strict=True)
-        ]
+        repeated = [further_on(*each, start, decoder.context) for each in zip(decoder.blocks, state, strict=True)]
         decoder(queries, start, repeated)
 
 
+@collective
 @torch.no_grad()
 def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> dict[str, tuple[float, float]]:
     """Run long sequences one by one, and a batch of very short ones."""
@@ -80,21 +94,22 @@ def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> d
     observers = {name: Observer() for name in found}
     with watching({tap: observers[name] for name, tap in found.items()}):
         decoder(openings.to(decoder.device))
-        for sequence in track(ranks.mine(sequences)):
+        for sequence in track(own_share(sequences)):
             read_to_the_end(decoder, torch.tensor([sequence], device=decoder.device))
-    seen = ranks.gathered(observers)
+    seen = collectives.all_gather(observers)
     return {name: (min(each[name].low for each in seen), max(each[name].high for each in seen)) for name in found}
 
 
+@collective
 @torch.no_grad()
 def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
-    """For each block, the MLP channels that dwarf the rest, if there are any."""
+    """For each MLP, the channels that dwarf the rest, if there are any."""
     found: list[list[int]] = []
 
-    def look(x: Tensor) -> None:
+    def note_spikes(x: Tensor) -> None:
         peaks, channels = x.abs().amax((0, 1)).topk(min(SPIKE_CHANNELS + 1, x.shape[-1]))
         found.append(sorted(channels[:-1].tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
 
-    with watching({block.mlp.gated: look for block in decoder.blocks}):
+    with watching({mixer.mixed_tap: note_spikes for mixer in spike_sites(decoder)}):
         decoder.hidden(samples.to(decoder.device))
-    return ranks.from_first(found)
+    return collectives.broadcast(found)

@@ -12,15 +12,16 @@ from runtime.checkpoint.digests import digest
 from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
 from runtime.model.model import Model
+from runtime.system.marks import collective
 
 PROBE_TOKENS, LAYER_TOKENS = 512, 96
 
 
-class Ladder:
+class StageScores:
     def __init__(self, model: Model, window: list[int], work: Work) -> None:
         self.model, self.tokens = model, torch.tensor([window[:PROBE_TOKENS]], device=model.decoder.device)
-        self.work = work.part("ladder", self.tokens)
-        self.rungs: dict[str, float] = {}
+        self.work = work.part("scores", self.tokens)
+        self.by_stage: dict[str, float] = {}
 
     @cached_property
     def expected(self) -> Tensor:
@@ -29,12 +30,14 @@ class Ladder:
     def logits(self, decoder: Decoder) -> Tensor:
         return decoder(self.tokens)[0, :, : len(self.model.tokenizer)].cpu()
 
+    @collective
     def add(self, name: str, decoder: Decoder) -> None:
         def measure() -> float:
             return divergence(self.expected, self.logits(decoder)).mean().item()
 
-        self.rungs[name] = self.work.keep(digest(name), measure)
+        self.by_stage[name] = self.work.keep(digest(name), measure)
 
+    @collective
     def by_layer(self, decoder: Decoder, rotated: Callable[[Tensor], Tensor]) -> list[float]:
         """After each layer, the stream's error as a share of its length. `rotated` puts the source's in our basis."""
 
@@ -46,6 +49,6 @@ class Ladder:
 
         def measure() -> list[float]:
             pairs = zip(map(rotated, streams(self.model.decoder)), streams(decoder), strict=True)
-            return [((ours - exact).norm(dim=-1) / exact.norm(dim=-1)).mean().item() for exact, ours in pairs]
+            return [((rounded - exact).norm(dim=-1) / exact.norm(dim=-1)).mean().item() for exact, rounded in pairs]
 
         return self.work.keep("layers", measure)

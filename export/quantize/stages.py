@@ -1,95 +1,157 @@
-"""Takes a float model to a quantized one, stage by stage."""
+"""Takes a float model to a quantized one: calibration text, transforms, weights, then activation ranges."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
+from backends.target import Target
+from eval.data.documents import Document
 from export import transforms
 from export.calibration.samples import Calibration, gather
-from export.calibration.user_data import Document
 from export.quantize.activations import fit_biases, quantize_activations
-from export.quantize.stage_scores import Ladder
-from export.recipe.idle_options import in_effect
-from export.recipe.modes import EFFORTS
-from export.recipe.options import Recipe
+from export.quantize.promotion import Promoter
+from export.quantize.stage_scores import StageScores
+from export.recipe.settings import QuantizeOptions
 from export.solvers import SOLVERS
-from export.weights.data_free import as_if_solved, solve_alone
+from export.transforms import Transformed
+from export.weights.data_free import as_if_solved, solve_data_free
 from export.weights.fitting import Fitting
-from export.weights.plan import base_plan, fitted_samples
+from export.weights.plan import Plan, base_plan, fitted_samples, rare_share
 from export.workspace.steps import Work
 from runtime.checkpoint.record import Rounding
-from runtime.model.decoder import Norm
+from runtime.model.decoder import Decoder
 from runtime.model.layers import frozen, grids_of
 from runtime.model.model import Model
+from runtime.model.norm import RMSNorm
 from runtime.records.history import CalibrationUse, History
+from runtime.system.marks import collective
 from runtime.system.progress import stage
 
-KEY_SAMPLES = 4
+KEY_SAMPLES = 4  # on which the keys' sizes are measured
 
 
+@dataclass(frozen=True)
+class Solved:
+    decoder: Decoder
+    missed_target: str | None = None  # the nearest solution is still given, so that the work is not lost
+
+
+@collective
 @torch.no_grad()
-def quantize(model: Model, recipe: Recipe, documents: list[Document], probe: list[int], work: Work) -> Model:
+def quantize(model: Model, options: QuantizeOptions, documents: list[Document], probe: list[int], work: Work) -> Model:
     """A quantized copy, whose codes are mapped from `work`. `probe` is the text on which the stages are reported."""
-    source, solver, effort = model.decoder, SOLVERS[recipe.solver], EFFORTS[recipe.effort]
-    plan, ladder = base_plan(source, recipe), Ladder(model, probe, work)
-    count = fitted_samples(plan, recipe)
+    source, solver, target = model.decoder, options.solver, options.target
+    plan = base_plan(source, options.grids)
+    count = fitted_samples(plan, options)
+
+    work = work.part("calibration", options.calibration, documents, count)
     with stage("Calibration text"):
-        calibration = Calibration(**work.keep("calibration", lambda: vars(gather(model, recipe, documents, count))))
+        stored = work.keep("calibration", lambda: vars(gather(model, options.calibration, documents, count)))
+        calibration = Calibration(**stored)
 
-    choices = {}
-    if effort.refined:
-        if count:
-            with stage("Bare solver, for comparison"):
-                ladder.add(f"{recipe.solver} steps, nearest codes", as_if_solved(source, plan, solver))
+    # With a goal, the target's activations and graphs also decide which layers are promoted.
+    work = work.part(
+        "weights", solver, plan, rare_share(source, options), options.goal and (options.goal, options.grids)
+    )
+    scores = StageScores(model, probe, work)
+    if count and solver.effort.refined:
+        with stage("Bare solver, for comparison"):
+            scores.add(f"{solver.name} steps, nearest codes", as_if_solved(source, plan, SOLVERS[solver.name]))
+    choices = transforms.Choices()
+    if solver.effort.refined:
         with stage("Transforms"):
-            choices = work.keep(
-                "transforms", lambda: transforms.choose(source, calibration.samples[:KEY_SAMPLES], recipe.seed)
-            )
-    exact = transforms.Transformed(source, choices)
+            samples = calibration.samples[:KEY_SAMPLES]
+            choices = work.keep("transforms", lambda: transforms.choose(source, samples, solver.seed))
+    exact = Transformed(source, choices)
 
-    missed_target = None
     if count:
-        fitting = Fitting(model, exact, calibration, recipe, work)
-        decoder, missed_target = fitting.run(plan, ladder), fitting.missed_target
+        solved = fit_weights(model, exact, plan, calibration, options, scores, work)
     else:
         with stage("Weights"):
-            decoder = solve_alone(exact, plan, solver, work)
-            ladder.add(f"{'transforms, then ' if effort.refined else ''}{recipe.solver}", decoder)
-    offset = source.config.family.norm_offset
-    for norm in decoder.modules():
-        if isinstance(norm, Norm):  # take the error of a stored gain now, so that the model in memory is the one saved
-            norm.weight = frozen(norm.weight - offset + offset)
-    quantized = replace(model, decoder=decoder)
-    if target := recipe.target:
+            solved = Solved(solve_data_free(exact, plan, SOLVERS[solver.name], work))
+            scores.add(f"transforms, then {solver.name}" if solver.effort.refined else solver.name, solved.decoder)
+    round_gains_as_stored(solved.decoder)
+    quantized = replace(model, decoder=solved.decoder)
+
+    scores.work = work = work.part("activations", target, probe)
+    if target:
         with stage("Activation ranges"):
-            calibrate(quantized, lambda: calibration, recipe, work)
-            ladder.add("dynamic activations" if target.dynamic else "static activations and cache", decoder)
+            calibrate(quantized, lambda: calibration, target, solver.seed, work)
+            scores.add("static activations and cache" if target.static else "dynamic activations", solved.decoder)
+
     history = History(
         origin=model.history.origin,
-        scheme=recipe.mode[0],
+        scheme=options.grids.scheme.name,
         checks=model.history.checks,
-        mode="-".join(recipe.mode),
-        recipe=in_effect(recipe),
+        mode=f"{options.grids.scheme.name}-{solver.name}",
+        recipe=options.record,
         transforms=(*model.history.transforms, *exact.steps),
         skipped_transforms=tuple(exact.skipped),
         calibration=CalibrationUse(calibration.source, calibration.samples.numel()),
-        stages=ladder.rungs,
-        error_by_layer=tuple(ladder.by_layer(decoder, exact.rotated)),
-        grids=dict(Counter(map(str, grids_of(decoder.layers).values()))),
-        missed_target=missed_target,
+        stages=scores.by_stage,
+        error_by_layer=tuple(scores.by_layer(solved.decoder, exact.rotated)),
+        grids=dict(Counter(map(str, grids_of(solved.decoder.layers).values()))),
+        missed_target=solved.missed_target,
     )
     return replace(quantized, history=history)
 
 
-def calibrate(model: Model, calibration: Callable[[], Calibration | None], recipe: Recipe, work: Work) -> None:
-    """Round the model's activations as the recipe's target does."""
+@collective
+def fit_weights(
+    model: Model,
+    exact: Transformed,
+    plan: Plan,
+    calibration: Calibration,
+    options: QuantizeOptions,
+    scores: StageScores,
+    work: Work,
+) -> Solved:
+    """The stages that learn from calibration text. Each choice is made on samples that were held out of it."""
+    solver, effort = options.solver, options.solver.effort
+    fitting = Fitting(model, exact, calibration, options, work)
+    if fitting.fisher_samples:
+        with stage("Loss gradients"):
+            fitting.measure_fisher()
+    with stage("Weights"):
+        solution = fitting.solve(plan)
+        steps = ["transforms and compensated rounding"] if effort.refined else []
+        steps += [solver.name] if SOLVERS[solver.name].tune or not effort.refined else []
+        scores.add(", then ".join(steps), solution.decoder)
+    missed_target = None
+    if options.goal:
+        with stage("Mixed precision"):
+            solution, missed_target = Promoter(fitting, options.grids).meet(options.goal, plan, solution)
+            scores.add("mixed precision", solution.decoder)
+    decoder = solution.decoder
+    if effort.distill:
+        with stage("Distillation"):
+            trained = fitting.distilled(solution)
+            if fitting.held_out_kl(trained) < fitting.held_out_kl(decoder):
+                decoder = trained
+                scores.add("distillation", decoder)
+            else:
+                scores.add("distillation (no better, so discarded)", decoder)
+    return Solved(decoder, missed_target)
+
+
+def round_gains_as_stored(decoder: Decoder) -> None:
+    """Some families store each gain less one. Taking that error now makes the model in memory the one that is saved."""
+    offset = decoder.config.family.norm_offset
+    for norm in decoder.modules():
+        if isinstance(norm, RMSNorm):
+            norm.weight = frozen(norm.weight - offset + offset)
+
+
+@collective
+def calibrate(model: Model, calibration: Callable[[], Calibration], target: Target, seed: int, work: Work) -> None:
+    """Round the model's activations as the target does."""
 
     def measure() -> dict[str, Any]:
-        quantize_activations(model, calibration(), recipe)
+        quantize_activations(model, calibration() if target.static else None, target, seed)
         return asdict(Rounding.of(model.decoder))
 
     Rounding(**work.keep("activations", measure)).apply(model.decoder, len(model.tokenizer))
-    fit_biases(model)
+    fit_biases(model, target)

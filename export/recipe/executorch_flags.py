@@ -40,6 +40,6 @@ def translate(args: argparse.Namespace, given: dict[str, Any]) -> Recipe:
         if chunk > context:
             raise Refusal("--max_seq_length, the prefill chunk, cannot be longer than --max_context_length.")
         # A longer chunk would leave no room for the past. Long prompts are read in several calls instead.
-        chunked = 1 < chunk <= context // 2 and Recipe(**given).has_prefill_graph
+        chunked = 1 < chunk <= context // 2 and Recipe(**given).takes_prefill_len
         given = ({"prefill_len": chunk} if chunked else {}) | given | {"max_seq_len": context}
     return Recipe(**given)

@@ -25,11 +25,16 @@ PROGRAM_OPTIONS = ("output_name", "prefill_len", "kv_cache", "shards", "verify")
 PATH_OPTIONS = ("calibration_data", "include_path", "text")
 
 
+def has_static_ranges(recipe: Recipe) -> bool:
+    backend = recipe.find_backend()
+    return backend is not None and backend.static_ranges
+
+
 def idle_anyway(recipe: Recipe) -> Idle:
     idle = Idle()
     if recipe.scheme.backend is None:
         why = f"{recipe.mode[0]} is a checkpoint that is compiled for no phone. Drop it, or use -qmode 16a4w."
-        idle |= dict.fromkeys(("soc_model", "kv_cache", "output_name"), why)
+        idle |= dict.fromkeys(("soc_model", "kv_cache", "kv_bits", "shards", "output_name"), why)
     if not recipe.tasks:
         idle |= dict.fromkeys(("num_fewshot", "batch_size"), "No task is run. Drop it, or give --tasks.")
     if not recipe.calibration_tasks:
@@ -49,14 +54,14 @@ def idle_in_solving(recipe: Recipe, fitted: bool) -> Idle:
     if not fitted or not (refined or recipe.solver == "gptq"):
         why = f"Nothing is rounded with error compensation. Drop it, or use -qmode {recipe.mode[0]}-gptq."
         idle |= dict.fromkeys(group(ROUNDING), why)
-    if not (fitted or refined or recipe.scheme.backend == "qnn"):
+    if not (fitted or refined or has_static_ranges(recipe)):
         idle |= dict.fromkeys(DATA_OPTIONS, "This recipe uses no data. Drop it, or use --effort quick.")
     return idle
 
 
 def idle_in_reuse(recipe: Recipe) -> Idle:
     """For weights that are kept. Only static activation ranges still learn from data."""
-    solved = (*WEIGHT_OPTIONS, *(() if recipe.scheme.backend == "qnn" else DATA_OPTIONS))
+    solved = (*WEIGHT_OPTIONS, *(() if has_static_ranges(recipe) else DATA_OPTIONS))
     why = "These weights are already solved. Drop it, or start from the float model."
     return idle_anyway(recipe) | dict.fromkeys(solved, why)
 
@@ -80,11 +85,15 @@ def publishable(recipe: Recipe) -> dict[str, Any]:
     return json.loads(json.dumps(options))
 
 
-def in_effect(recipe: Recipe, solved: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The options for the record. `solved` is the record of the run that solved the weights, which says how."""
-    options = publishable(recipe)
-    if solved is not None:
-        options = {name: value for name, value in options.items() if name not in WEIGHT_OPTIONS}
-        options |= {name: solved[name] for name in WEIGHT_OPTIONS if name in solved}
-    unused = [*(() if recipe.lowers else PROGRAM_OPTIONS), *(() if recipe.scheme.backend == "qnn" else ["soc_model"])]
-    return {name: value for name, value in options.items() if name not in unused}
+def in_effect(recipe: Recipe) -> dict[str, Any]:
+    """The options for the record."""
+    backend, unused = recipe.find_backend(), [] if recipe.lowers else list(PROGRAM_OPTIONS)
+    if not (backend and backend.takes_soc):
+        unused.append("soc_model")
+    return {name: value for name, value in publishable(recipe).items() if name not in unused}
+
+
+def with_solved(record: Mapping[str, Any], solved: Mapping[str, Any]) -> dict[str, Any]:
+    """The record, with the options for the weights taken from that of the run which solved them."""
+    own = {name: value for name, value in record.items() if name not in WEIGHT_OPTIONS}
+    return own | {name: solved[name] for name in WEIGHT_OPTIONS if name in solved}

@@ -2,27 +2,12 @@
 
 from dataclasses import dataclass
 
+from backends.catalog import BACKENDS, Scheme, find_backend
 from runtime.system.errors import Refusal
 
-
-@dataclass(frozen=True)
-class Scheme:
-    bits: int  # of the decoder's weights
-    backend: str | None  # None: weights only, saved as a checkpoint and not lowered
-    group_size: int | None = None  # the default
-    rare_share: float = 0.0  # of the 8-bit head's rows: those of the rarest tokens, which get 4 bits
-    floating: bool = False  # the codes are fp8
-
-
-SCHEMES = {
-    "16a4w": Scheme(4, "qnn", rare_share=3 / 8),
-    "16a8w": Scheme(8, "qnn"),
-    "8da4w": Scheme(4, "xnnpack", group_size=32, rare_share=7 / 8),
-    "8da8w": Scheme(8, "xnnpack"),
-    "int4": Scheme(4, None),
-    "int8": Scheme(8, None),
-    "fp8": Scheme(8, None, floating=True),
-}
+WEIGHTS_ONLY = Scheme("int4", 4, None), Scheme("int8", 8, None), Scheme("fp8", 8, None, floating=True)
+LOWERED = tuple(scheme for name in BACKENDS for scheme in find_backend(name).schemes)
+SCHEMES = {scheme.name: scheme for scheme in (*LOWERED, *WEIGHTS_ONLY)}
 SOLVERS = ("hqq", "rtn", "gptq", "autoround")
 DEFAULT_SOLVER = "hqq"
 

@@ -1,22 +1,18 @@
 """Every option of an export, with its default. The command line is generated from this."""
 
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from backends.qnn.socs import Soc, find_soc
-from export.recipe.modes import EFFORTS, SCHEMES, Scheme, parse_mode, scheme_name
+from backends.catalog import BACKENDS, DEFAULT_BACKEND, Backend, Scheme, TargetOptions, find_backend
+from export.recipe.modes import EFFORTS, SCHEMES, parse_mode, scheme_name
 from runtime import defaults
 from runtime.source import Source
 from runtime.system.errors import Refusal
 
-if TYPE_CHECKING:  # the backends import torch, which --help must not wait for
-    from backends.target import Target
-
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
-BACKENDS = ("qnn", "xnnpack")
 CACHES = ("concat", "inplace")
 PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
 
@@ -36,7 +32,7 @@ class Recipe:
     output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
     device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
-    backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=BACKENDS)
+    backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=tuple(BACKENDS))
     soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
     max_seq_len: int | None = option(
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
@@ -65,7 +61,7 @@ class Recipe:
 
     target_kl: float | None = option(None, MIXED, "promote layers until KL is at most this", least=1e-4)
     target_size: float | None = option(None, MIXED, "promote layers while the file fits this many MB", least=1e-3)
-    pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in '*.v_proj=8' or '*.mlp.*=4g32'; repeatable")
+    pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in 'v_proj=8' or 'layers.0.*=4g32'; repeatable")
 
     calibration_data: str | None = option(
         None, DATA, "a file of text, records or chats (default: the model writes its own)"
@@ -118,28 +114,23 @@ class Recipe:
             raise Refusal("fp8 rounds each channel to nearest, and has no other options. For those, use -qmode int8.")
         for pin in self.pin:
             if not PIN.fullmatch(pin):
-                raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in '*.v_proj=8', or '*.mlp.*=4g32' for groups.")
+                raise Refusal(f"--pin {pin}: write PATTERN=BITS, as in 'v_proj=8', or 'layers.0.*=4g32' for groups.")
         if self.asymmetric and self.scheme.backend:
             raise Refusal("The phone's kernels take no zero points on weights. Drop --asymmetric, or use -qmode int4.")
-        find_soc(self.soc_model)
         if self.backend and self.backend != self.scheme.backend:
             schemes = " or ".join(name for name, scheme in SCHEMES.items() if scheme.backend == self.backend)
             raise Refusal(
                 f"-qmode {self.quantization_mode} does not run on {self.backend.upper()}. For that, use {schemes}."
             )
-        if self.scheme.backend != "qnn" and (self.kv_bits or self.shards or self.kv_cache == "concat"):
-            raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
-        if self.scheme.backend == "qnn" and self.embedding_group:
-            raise Refusal("The HTP looks up embedding rows with one scale each. Drop the group, as in -E 8,0.")
-        if self.prefill_len and not self.has_prefill_graph:
+        if backend := self.find_backend():
+            backend.check(self.target_options)
+        if self.prefill_len and not self.takes_prefill_len:
             raise Refusal("Only QNN's concat cache has a prefill of fixed length. Drop --prefill_len.")
-        if self.kv_bits == 16 and not self.soc.has_wide_matmul:
-            raise Refusal(f"{self.soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
 
     @property
     def mode(self) -> tuple[str, str]:
         """The scheme's name and the solver's."""
-        return parse_mode(self.quantization_mode or scheme_name(self.backend or BACKENDS[0], 4))
+        return parse_mode(self.quantization_mode or scheme_name(self.backend or DEFAULT_BACKEND, 4))
 
     @property
     def scheme(self) -> Scheme:
@@ -153,31 +144,21 @@ class Recipe:
     def names_solver(self) -> bool:
         return (self.quantization_mode or "").endswith(f"-{self.solver}")
 
-    @property
-    def soc(self) -> Soc:
-        return find_soc(self.soc_model)
+    def find_backend(self) -> Backend | None:
+        """None for a scheme of weights alone."""
+        return find_backend(self.scheme.backend) if self.scheme.backend else None
 
     @property
-    def has_prefill_graph(self) -> bool:
-        return self.scheme.backend == "qnn" and self.kv_cache != "inplace"
+    def target_options(self) -> TargetOptions:
+        return TargetOptions(
+            self.soc_model, self.kv_cache, self.kv_bits, self.prefill_len, self.shards, self.embedding_group
+        )
 
     @property
-    def solving(self) -> dict[str, Any]:
-        """The options that can change the quantized model."""
-        unrelated = ["model", "reference", "output_dir", "output_name", "save_format", "device"]
-        unrelated += [] if self.target_size else ["prefill_len", "kv_cache", "shards"]
-        names = [f.name for f in fields(self) if f.metadata["group"] != CHECKS and f.name not in unrelated]
-        return {name: getattr(self, name) for name in names}
+    def takes_prefill_len(self) -> bool:
+        backend = self.find_backend()
+        return backend is not None and backend.takes_prefill_len(self.target_options)
 
     @property
     def lowers(self) -> bool:
         return self.scheme.backend is not None and not self.eval_only
-
-    @property
-    def target(self) -> "Target | None":
-        from backends.qnn.target import QnnTarget
-        from backends.xnnpack.target import XnnpackTarget
-
-        qnn = QnnTarget(self.soc, self.kv_cache == "inplace", self.prefill_len, self.shards)
-        targets: dict[str | None, Target] = {"qnn": qnn, "xnnpack": XnnpackTarget()}
-        return targets.get(self.scheme.backend)

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import jinja2
 
+from backends.catalog import find_backend
 from eval.metrics import ROWS
 from export.report import summary
 from runtime import bundle
 from runtime.records.manifest import Manifest
+from runtime.records.program import PHONE_PTE
 from runtime.records.verdict import Status, judge
 
 HEADLINES = {
@@ -20,16 +22,14 @@ HEADLINES = {
 
 def commands(manifest: Manifest) -> dict[str, str]:
     ask = f"--prompt {shlex.quote('What is the capital of France?')}" + (" --chat" if manifest.can_chat else "")
-    if manifest.target is None or bundle.PHONE_PTE not in manifest.files:
+    if manifest.target is None or PHONE_PTE not in manifest.files:
         return {"Try the quantized checkpoint": f"python -m runtime.generate OUT/{bundle.QUANTIZED} {ask}"}
-    source = "OUT" if bundle.host_file(manifest.target.backend) in manifest.files else f"OUT/{bundle.QUANTIZED}"
-    libraries = " --qnn-libs $QNN_SDK_ROOT" if manifest.target.backend == "qnn" else ""
+    source = "OUT" if manifest.target.host_file in manifest.files else f"OUT/{bundle.QUANTIZED}"
+    deploy = f"python -m runtime.deploy OUT {find_backend(manifest.target.backend).deploy_flags}".strip()
     return {
         "Check the files": "python -m runtime.inspect OUT",
         "Try it on this machine": f"python -m runtime.generate {source} {ask}",
-        "Run it on a phone, over adb, with the runner that docs/phones.md builds": (
-            f"python -m runtime.deploy OUT{libraries} {ask}"
-        ),
+        "Run it on a phone, over adb, with the runner that docs/phones.md builds": (f"{deploy} {ask}"),
     }
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from runtime import bundle
 from runtime.cli.tables import print_rows
-from runtime.records.manifest import Manifest, Rows
+from runtime.records.manifest import Manifest
+from runtime.records.program import PHONE_PTE, Rows
 from runtime.records.scores import Check
 from runtime.records.verdict import judge
 
@@ -19,7 +20,7 @@ def warnings(check: Check | None) -> Rows:
 def quality(check: Check) -> Rows:
     text = check.text
     yield "Reference", check.reference
-    yield "Perplexity", f"{text.perplexity:.2f} (reference {text.reference_perplexity:.2f}), on {text.tokens} tokens"
+    yield "Perplexity", f"{text.perplexity:#.4g} (reference {text.reference_perplexity:#.4g}), on {text.tokens} tokens"
     yield "KL, top-1", f"{text.kl:.4f}, {text.top1:.1%}"
     if check.chat:
         yield "On its own answers", f"KL {check.chat.score.kl:.4f}, top-1 {check.chat.score.top1:.1%}"
@@ -45,10 +46,9 @@ def size(manifest: Manifest) -> Rows:
     yield "Decoder weights", f"{manifest.bits_per_weight:.2f} bits each" + (f": {grids}" if grids else "")
     if manifest.cache_bits:
         yield "Context", f"{manifest.context} tokens, {manifest.cache_bits}-bit cache"
-    if program := manifest.files.get(bundle.PHONE_PTE):
-        yield bundle.PHONE_PTE, f"{program.bytes / 1e6:.1f} MB"
-    if program and manifest.target:
-        yield from manifest.target.phone_rows()
+    if program := manifest.files.get(PHONE_PTE):
+        yield PHONE_PTE, f"{program.bytes / 1e6:.1f} MB"
+        yield from manifest.phone_rows()
 
 
 def print_summary(folder: Path, manifest: Manifest) -> None:

@@ -24,11 +24,14 @@ import torch
 from torch import Tensor
 
 from export.precision import fast_dtype, fast_layers
-from export.recipe.options import Recipe
+from export.recipe.settings import AutoRoundOptions
 from export.solvers.trainable import UNDER_HALF, Trainable, attach
-from runtime.model.decoder import Block, View
+from runtime.model.block import Block
 from runtime.model.layers import Weighted
-from runtime.system import ranks
+from runtime.model.positions import PositionInputs
+from runtime.system import collectives
+from runtime.system.marks import collective
+from runtime.system.shares import within_own_share
 
 BATCH = 4  # samples in a step
 NUDGE_BOUNDS = -0.5, 0.5
@@ -56,35 +59,43 @@ def signed_step(parameter: Tensor, rate: float, bounds: tuple[float, float]) -> 
     parameter.grad = None
 
 
+@collective
 def tune(
-    block: Block, unrounded: dict[Weighted, Tensor], inputs: Tensor, targets: Tensor, view: View, recipe: Recipe
+    block: Block,
+    unrounded: dict[Weighted, Tensor],
+    inputs: Tensor,
+    targets: Tensor,
+    positions: PositionInputs,
+    options: AutoRoundOptions,
 ) -> None:
     """Quantize the block's layers again, so that it takes `inputs` closer to `targets`, both [samples, length, dim].
 
-    `unrounded` holds the values that each layer's codes round. A collective: each rank has its share of the samples.
+    `unrounded` holds the values that each layer's codes round. Each rank has its share of the samples.
     """
     roundings = {layer: Rounding(layer, matrix, fast_dtype(inputs.device)) for layer, matrix in unrounded.items()}
     for layer, rounding in roundings.items():
         attach(layer, rounding)
-    nudge_rate = 1 / recipe.iterations if recipe.rounding_lr is None else recipe.rounding_lr
-    stretch_rate = 1 / recipe.iterations if recipe.scale_lr is None else recipe.scale_lr
-    generator = torch.Generator().manual_seed(recipe.seed)
-    sample_count = sum(ranks.gathered(len(inputs)))
+    nudge_rate = 1 / options.iterations if options.rounding_lr is None else options.rounding_lr
+    stretch_rate = 1 / options.iterations if options.scale_lr is None else options.scale_lr
+    generator = torch.Generator().manual_seed(options.seed)
+    sample_count = sum(collectives.all_gather(len(inputs)))
 
-    for step in range(recipe.iterations):
+    for step in range(options.iterations):
         # All ranks draw the same batch. Samples were dealt to them in turn, and each takes those that it holds.
         batch = torch.randperm(sample_count, generator=generator)[:BATCH]
-        held = batch[batch % ranks.world() == ranks.rank()] // ranks.world()
+        held = within_own_share(batch)
         with torch.enable_grad():
             for rounding in roundings.values():
                 rounding.update_latent()
             if len(held):
                 with fast_layers(inputs.device):
-                    error = block(inputs[held], view) - targets[held]
+                    error = block(inputs[held], positions) - targets[held]
                 relative = error.square().sum(-1) / targets[held].square().sum(-1).clamp_min(1e-12)
                 relative.sum().backward()
-        ranks.sum_gradients(part for rounding in roundings.values() for part in (rounding.nudge, rounding.stretch))
-        decay = 1 - step / recipe.iterations
+        collectives.all_reduce_gradients(
+            part for rounding in roundings.values() for part in (rounding.nudge, rounding.stretch)
+        )
+        decay = 1 - step / options.iterations
         for rounding in roundings.values():
             signed_step(rounding.nudge, nudge_rate * decay, NUDGE_BOUNDS)
             signed_step(rounding.stretch, stretch_rate * decay, STRETCH_BOUNDS)

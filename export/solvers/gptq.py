@@ -1,4 +1,4 @@
-"""GPTQ's choice of scales. Its error-compensated rounding, which every effort also uses, is in `export.solvers.rounding`.
+"""GPTQ's choice of scales. Its error-compensated rounding, which every effort also uses, is in rounding.py.
 
 Objective. For each group of weights w, find the scale s that minimises
 

@@ -26,8 +26,9 @@ import torch
 from torch import Tensor
 
 from runtime.model.products import linear
-from runtime.system import ranks
+from runtime.system import collectives
 from runtime.system.errors import HalfbyteError
+from runtime.system.marks import collective
 
 # The first token is an attention sink, whose input is so long that it would swamp all others. So no token's input
 # counts as longer than this many times the median.
@@ -51,21 +52,23 @@ class Feedback:
     band: int  # this many consecutive channels are rounded at once, so they pass no error to each other
 
 
+@collective
 def length_caps(rows: Tensor, cap: float) -> tuple[Tensor, int]:
     """Factors [tokens, 1] that shorten each row to at most `cap` times the median length, and the number of rows.
 
-    A collective: the median and the number are over all ranks.
+    The median and the number are over all ranks.
     """
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).float().clamp_min(1e-20)
-    all_lengths = torch.cat(ranks.gathered(lengths.cpu()))
+    all_lengths = torch.cat(collectives.all_gather(lengths.cpu()))
     return (cap * all_lengths.median() / lengths).clamp_max(1), len(all_lengths)
 
 
+@collective
 def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The Hessian, mean x x^T [in, in], and the cross moment, mean m x^T [any, in].
 
     `inputs` [tokens, in] holds the x. `misses` [tokens, any] holds the m: what a least-squares fit is to predict from
-    x, if there is such a fit. A collective: the means are over all ranks' tokens.
+    x, if there is such a fit. The means are over all ranks' tokens.
     """
     token_weights, count = length_caps(inputs, NORM_CAP)
     token_weights /= count**0.5  # both sides of each product carry this, which turns the sums into means
@@ -84,7 +87,7 @@ def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | Non
         if misses is not None and cross is not None:
             cross += linear(misses[tokens].T.contiguous(), x)
     gram[half:, :half] = gram[:half, half:].T  # the matrix is symmetric, so this quarter was not computed
-    return ranks.total(gram), None if cross is None else ranks.total(cross)
+    return collectives.all_reduce(gram), None if cross is None else collectives.all_reduce(cross)
 
 
 def damped(hessian: Tensor, damping: float) -> Tensor:

@@ -1,4 +1,15 @@
-"""Rewrites of the float model that keep its logits and make it easier to quantize."""
+"""Rewrites of the float model that keep its logits and make it easier to quantize. Each is folded into the weights.
+
+| file | rewrite | applies to |
+| --- | --- | --- |
+| norms.py | move each norm's gain into its readers | every branch |
+| rotate.py | rotate the residual stream | every branch |
+| values.py | change each value head's basis | attention |
+| balance.py | even out the sizes of the readers' columns, and of the MLP's writer | every branch; the MLP |
+| keys.py | even out the key channels | attention |
+
+A mixer that none of these names gets the rewrites for every branch, and no others.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,25 +17,39 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from export.transforms.balance import balance_columns, balance_values, column_sizes
+from export.transforms.balance import balance_hidden_channels, balance_readers, column_sizes
 from export.transforms.keys import key_sizes, scale_keys
-from export.transforms.norms import fold_norms
+from export.transforms.norms import fold_norm
 from export.transforms.rotate import random_rotation, rotate_stream, stream_rotation
-from runtime.model.decoder import Block, Decoder, Norm
+from export.transforms.values import balance_values
+from runtime.model.attention import Attention
+from runtime.model.block import Block
+from runtime.model.decoder import Decoder
 from runtime.model.layers import ALL, densify, frozen
+from runtime.model.mlp import Mlp
 from runtime.model.model import fork
+from runtime.model.norm import RMSNorm
 from runtime.model.products import linear
 
 HEAD_ROWS = 8192  # enough to size the head's columns
 
+# What the transforms draw or measure: "stream", and for each attention, "values.BLOCK.BRANCH" and "keys.BLOCK.BRANCH".
+Choices = dict[str, Tensor]
 
-def choose(decoder: Decoder, samples: Tensor, seed: int) -> dict[str, Tensor]:
-    """All that the transforms draw or measure."""
-    config, generator = decoder.config, torch.Generator().manual_seed(seed)
-    choices = {} if config.family.out_norms else {"stream": stream_rotation(decoder, generator).cpu()}
-    rotations = [random_rotation(config.head_dim, generator) for _ in range(config.n_layers * config.n_kv_heads)]
-    choices["values"] = torch.stack(rotations).unflatten(0, (config.n_layers, -1))
-    return choices | {"keys": key_sizes(decoder, samples).cpu()}
+
+def choose(decoder: Decoder, samples: Tensor, seed: int) -> Choices:
+    generator, choices = torch.Generator().manual_seed(seed), Choices()
+    branches = {f"{index}.{x.name}": x for index, block in enumerate(decoder.blocks) for x in block.branches}
+    if not any(branch.has_out_norm for branch in branches.values()):
+        choices["stream"] = stream_rotation(decoder, generator).cpu()
+    sizes = key_sizes(decoder, samples)
+    for name, branch in branches.items():
+        if isinstance(branch.mixer, Attention):
+            config = branch.mixer.config
+            rotations = [random_rotation(config.head_dim, generator) for _ in range(config.n_kv_heads)]
+            choices[f"values.{name}"] = torch.stack(rotations)
+            choices[f"keys.{name}"] = sizes[branch.mixer].cpu()
+    return choices
 
 
 @dataclass(frozen=True)
@@ -32,7 +57,7 @@ class Transformed:
     """The rewritten model, computed from the source a part at a time. With no choices, it is the source."""
 
     source: Decoder
-    choices: dict[str, Tensor]
+    choices: Choices
 
     @property
     def steps(self) -> list[str]:
@@ -61,22 +86,28 @@ class Transformed:
 
     def block(self, index: int) -> Block:
         """In float32, on the device."""
-        block = fork(list(self.source.blocks)[index])
+        block, device = fork(list(self.source.blocks)[index]), self.source.device
         densify(block)
-        if self.choices:
-            fold_norms(block)
+        for branch in block.branches if self.choices else ():
+            mixer, name = branch.mixer, f"{index}.{branch.name}"
+            fold_norm(branch)
             if self.rotation is not None:
-                rotate_stream(block, self.rotation)
-            balance_values(block.self_attn, self.choices["values"][index].to(self.source.device))
-            balance_columns(block)
-            scale_keys(block.self_attn, self.choices["keys"][index].to(self.source.device))
+                rotate_stream(branch, self.rotation)
+            if isinstance(mixer, Attention):
+                balance_values(mixer, self.choices[f"values.{name}"].to(device))
+            if isinstance(mixer, Mlp):
+                balance_hidden_channels(mixer)
+            balance_readers(branch)
+            if isinstance(mixer, Attention):
+                scale_keys(mixer, self.choices[f"keys.{name}"].to(device))
         return block
 
     def folded_head(self, rows: slice) -> Tensor:
         return self.rotated(self.source.lm_head.matrix(rows) * self.source.norm.weight)
 
     @cached_property
-    def norm(self) -> Norm:
+    def norm(self) -> RMSNorm:
+        """The last one. Its gain takes the sizes of the head's columns, as `balance_readers` does for a branch."""
         norm = fork(self.source.norm)
         if self.choices:
             spread = slice(None, None, -(-self.source.config.vocab_size // HEAD_ROWS))

@@ -1,23 +1,29 @@
-"""Foldable scalings that even out the weights, so that one step suits all of a row."""
+"""Evens out the sizes of a matrix's columns, so that one step suits all of a row.
+
+Dividing column j of W [out, in] by c_j changes nothing if input j is multiplied by c_j. That factor goes into whatever
+makes the input: a norm's gain, or a row of the MLP's up projection. This is cross-layer equalisation (Nagel et al.,
+2019). c is the column factor of a rank-one fit to the squared weights, W_ij^2 ~ r_i c_j^2, found as in the
+Sinkhorn-Knopp iteration, by normalising rows and columns in turn.
+"""
 
 import torch
 from torch import Tensor
 
-from export.transforms.norms import readers
-from export.transforms.rotate import mix_values
-from runtime.model.decoder import Attention, Block
+from runtime.model.block import Branch
 from runtime.model.layers import Linear, frozen
+from runtime.model.mlp import Mlp
 
-WEAKEST = 0.02  # a column with less than this share of the mean power is not raised all the way
+SINKHORN_ROUNDS = 3
+WEAKEST = 0.02  # a column with less than this share of the mean square is not raised all the way
 
 
 def column_sizes(matrices: list[Tensor]) -> Tensor:
-    """The column factors of the best fit of row size times column size to the weights' magnitudes."""
-    power = torch.cat(matrices).square_()
-    columns = torch.ones_like(power[0])
-    for _ in range(3):
-        rows = (power @ (1 / columns)).clamp_min(1e-30)
-        columns = (1 / rows) @ power
+    """c [in], for matrices that share their inputs."""
+    squares = torch.cat(matrices).square_()
+    columns = torch.ones_like(squares[0])
+    for _ in range(SINKHORN_ROUNDS):
+        rows = (squares @ (1 / columns)).clamp_min(1e-30)
+        columns = (1 / rows) @ squares
         columns = (columns / columns.mean().clamp_min(1e-30)).clamp_min(WEAKEST)
     return columns.sqrt()
 
@@ -28,36 +34,16 @@ def scale_outputs(linear: Linear, factors: Tensor) -> None:
         linear.bias = frozen(linear.bias * factors)
 
 
-def balance_columns(block: Block) -> None:
-    """Move each column's size into what feeds it: a norm's gain, or the rows of the up projection."""
-    sizes = column_sizes([block.mlp.down_proj.weight])
-    block.mlp.down_proj.assign(block.mlp.down_proj.weight / sizes)
-    scale_outputs(block.mlp.up_proj, sizes)
-    for norm, linears in readers(block):
-        sizes = column_sizes([linear.weight for linear in linears])
-        norm.weight = frozen(norm.weight * sizes)
-        for linear in linears:
-            linear.assign(linear.weight / sizes)
+def balance_readers(branch: Branch) -> None:
+    readers = branch.mixer.readers
+    sizes = column_sizes([reader.weight for reader in readers])
+    branch.norm.weight = frozen(branch.norm.weight * sizes)
+    for reader in readers:
+        reader.assign(reader.weight / sizes)
 
 
-def power(matrices: Tensor, exponent: float) -> Tensor:
-    values, vectors = torch.linalg.eigh(matrices)
-    return vectors * values.maximum(1e-6 * values[..., -1:]).clamp_min(1e-30)[..., None, :] ** exponent @ vectors.mT
-
-
-def balance_values(attention: Attention, rotations: Tensor) -> None:
-    """Give each value head the basis in which its two projections are jointly smallest, then its rotation [D, D]."""
-    heads, dim, _ = rotations.shape
-    v = attention.v_proj.weight.reshape(heads, dim, -1)
-    o = attention.o_proj.weight.reshape(v.shape[2], heads, -1, dim).transpose(0, 1).flatten(1, 2)
-    made, used = ((m @ m.mT).cpu().double() for m in (v, o.mT))  # a GPU is slow at small decompositions
-    made, used = (
-        gram / gram.norm(dim=(1, 2), keepdim=True).clamp_min(1e-30) + 1e-4 * torch.eye(dim).to(gram)
-        for gram in (made, used)
-    )
-    root, inverse_root = power(made, 0.5), power(made, -0.5)
-    bases = rotations @ power(inverse_root @ power(root @ used @ root, 0.5) @ inverse_root, 0.5).to(rotations)
-    # Heads of equal size share the cache's one scale best.
-    sizes = (bases @ v).norm(dim=(1, 2)).clamp_min(1e-30)
-    gains = (v.norm(dim=(1, 2)).mean() / sizes).clamp(0.1, 10)
-    mix_values(attention, bases * gains[:, None, None])
+def balance_hidden_channels(mlp: Mlp) -> None:
+    """The MLP is linear in its up projection, so the down projection's column sizes can move there."""
+    sizes = column_sizes([mlp.down_proj.weight])
+    mlp.down_proj.assign(mlp.down_proj.weight / sizes)
+    scale_outputs(mlp.up_proj, sizes)

@@ -1,23 +1,16 @@
-"""Moves each norm's gain into the layers that read it."""
+"""Moves a norm's gain g into the layers that read it: (g * x) W^T = x (W diag(g))^T.
+
+A norm whose gain is one commutes with a rotation, since a rotation keeps each token's length. This is the computational
+invariance of SliceGPT (Ashkboos et al., 2024).
+"""
 
 import torch
 
-from runtime.model.decoder import Block, Norm
-from runtime.model.layers import Linear, frozen
+from runtime.model.block import Branch
+from runtime.model.layers import frozen
 
 
-def readers(block: Block) -> list[tuple[Norm, list[Linear]]]:
-    """Each norm of the residual stream, with the linears that take its output."""
-    attention, mlp = block.self_attn, block.mlp
-    return [
-        (block.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj]),
-        (block.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj]),
-    ]
-
-
-def fold_norms(block: Block) -> None:
-    """A norm whose gain is one commutes with a rotation."""
-    for norm, linears in readers(block):
-        for linear in linears:
-            linear.assign(linear.weight * norm.weight)
-        norm.weight = frozen(torch.ones_like(norm.weight))
+def fold_norm(branch: Branch) -> None:
+    for reader in branch.mixer.readers:
+        reader.assign(reader.weight * branch.norm.weight)
+    branch.norm.weight = frozen(torch.ones_like(branch.norm.weight))

@@ -5,27 +5,31 @@ from functools import partial
 
 from torch import Tensor
 
-from backends.ir.bands import bands
+from export.precision import CPU
 from export.solvers import Solver
 from export.transforms import Transformed
 from export.weights.plan import EMBEDDING, HEAD, Plan
-from export.weights.snapshots import CPU, Snapshot, restore, snapshot
+from export.weights.snapshots import Snapshot, restore, snapshot
 from export.workspace.steps import Work
 from runtime.model.decoder import Decoder
 from runtime.model.layers import ALL, Weighted, weighted
 from runtime.model.model import fork
+from runtime.quantized.bands import bands
 from runtime.quantized.weights import Grid, QuantizedWeight
-from runtime.system import ranks
+from runtime.system import collectives
+from runtime.system.marks import collective
 from runtime.system.progress import track
 
 
+@collective
 def solve_tall(layer: Weighted, matrix: Callable[[slice], Tensor], grid: Grid, solver: Solver) -> Snapshot:
     """The embedding or the head, whose rows `matrix` gives."""
-    parts = ranks.spread(lambda span: solver(matrix(span), grid).to(CPU), bands(layer.shape[0]))
+    parts = collectives.parallel_map(lambda span: solver(matrix(span), grid).to(CPU), bands(layer.shape[0]))
     layer.quantize(QuantizedWeight.stacked(parts))
     return snapshot(layer)
 
 
+@collective
 def start(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
     """The decoder that a solution is built in, with its embedding and its last norm in place."""
     decoder = fork(exact.source)
@@ -34,10 +38,13 @@ def start(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder
     return decoder
 
 
-def solve_alone(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
+@collective
+def solve_data_free(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
     def solve_block(index: int) -> Snapshot:
         layers = weighted(block := exact.block(index))
-        solved = ranks.spread(lambda name: solver(layers[name].weight, plan[f"layers.{index}.{name}"]).to(CPU), layers)
+        solved = collectives.parallel_map(
+            lambda name: solver(layers[name].weight, plan[f"layers.{index}.{name}"]).to(CPU), layers
+        )
         for layer, weight in zip(layers.values(), solved, strict=True):
             layer.quantize(weight)
         return snapshot(block)

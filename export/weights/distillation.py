@@ -22,11 +22,14 @@ from torch import Tensor
 from export.precision import fast_dtype, fast_layers
 from export.solvers.trainable import Trainable, attach
 from export.weights.fisher import backpropagate
-from runtime.model.decoder import Decoder, Norm
+from runtime.model.decoder import Decoder
 from runtime.model.layers import frozen, weighted
 from runtime.model.model import fork
-from runtime.system import ranks
+from runtime.model.norm import RMSNorm
+from runtime.system import collectives
+from runtime.system.marks import collective
 from runtime.system.progress import track
+from runtime.system.shares import one_for_each, own_share
 
 BATCH = 4  # samples in a step
 # A code that flips by chance undoes the error compensation around it. So each latent value is first moved this share
@@ -55,8 +58,9 @@ def rate_factor(step: int, steps: int) -> float:
     return min(1, (step + 1) / WARM_UP) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
+@collective
 def distill(student: Decoder, teacher: Decoder, unrounded: dict[str, Tensor], samples: Tensor, seed: int) -> Decoder:
-    """A trained copy of `student`. A collective: each rank takes its share of every batch.
+    """A trained copy of `student`. Each rank takes its share of every batch.
 
     `unrounded` holds, by layer, the values that its codes round, and is used up. `samples` is [count, length].
     """
@@ -64,7 +68,7 @@ def distill(student: Decoder, teacher: Decoder, unrounded: dict[str, Tensor], sa
     dtype = fast_dtype(device)
     student = fork(student)
     trainables = attach_trainables(student, unrounded, dtype)
-    norms = [module for module in student.modules() if isinstance(module, Norm)]
+    norms = [module for module in student.modules() if isinstance(module, RMSNorm)]
     for norm in norms:
         norm.weight = torch.nn.Parameter(norm.weight.clone())
 
@@ -73,7 +77,7 @@ def distill(student: Decoder, teacher: Decoder, unrounded: dict[str, Tensor], sa
     groups = [{"params": gains, "lr": GAIN_RATE}, {"params": latents, "lr": CODE_RATE}]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-14, fused=True)
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
-    batches = samples[order].split(max(BATCH, ranks.world()))
+    batches = samples[order].split(one_for_each(BATCH))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, len(batches)))
     student_head, teacher_head = (model.lm_head.matrix().to(dtype) for model in (student, teacher))
 
@@ -92,10 +96,10 @@ def distill(student: Decoder, teacher: Decoder, unrounded: dict[str, Tensor], sa
         backpropagate(student_features, student_head, logit_gradient)
 
     for batch in track(batches):
-        share = ranks.mine(batch)
+        share = own_share(batch)
         if len(share):
             backward(share.to(device))
-        ranks.sum_gradients([*gains, *latents])
+        collectives.all_reduce_gradients([*gains, *latents])
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()

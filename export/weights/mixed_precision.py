@@ -6,7 +6,7 @@ Objective. Choose a grid g for each layer l, to
     minimise the sum of bytes(l, g), with the model's KL at most --target-kl.
 
 loss(l, g) is the layer's share of the KL. On the grid that the layer was solved on, the Hessians predict it (see
-`export.solvers.rounding`). On a finer grid it is taken to fall as the plain squared rounding error of a few of its rows does.
+`export.solvers.rounding`). On a finer grid it is taken to fall as the squared rounding error of a few rows does.
 
 This is a multiple-choice knapsack, and it is solved greedily. A promotion moves a layer to a finer grid, and promotions
 are taken in the order of their gain per byte. The predictions only rank them: the size or the KL of the result is
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from export.recipe.options import Recipe
+from export.recipe.settings import GridOptions
 from export.solvers import gptq
 from export.weights.plan import EMBEDDING, HEAD, Plan, pinned, target_grid
 from runtime.checkpoint.layout import stored_together
@@ -60,12 +60,12 @@ def rounding_error(rows: Tensor, grid: Grid) -> float:
     return (gptq.solve(rows, grid).dequantize() - rows).square().sum().item() + 1e-30
 
 
-def finer_grids(grid: Grid, inputs: int, recipe: Recipe) -> list[Grid]:
+def finer_grids(grid: Grid, inputs: int, options: GridOptions) -> list[Grid]:
     """Those that the target runs, for a 4-bit layer with this many inputs."""
-    runs_groups = recipe.soc.has_blocks or recipe.scheme.backend != "qnn"
-    eight_bits = target_grid(recipe, 8, None)
+    runs_groups = options.target is None or options.target.has_groups
+    eight_bits = target_grid(options, 8, None)
     if runs_groups and not grid.group_size and inputs % GROUP_SIZE == 0:
-        return [target_grid(recipe, 4, GROUP_SIZE), eight_bits]
+        return [target_grid(options, 4, GROUP_SIZE), eight_bits]
     return [eight_bits]
 
 
@@ -83,13 +83,13 @@ def hull_steps(layers: list[str], loss: float, size: float, candidates: list[Can
 
 
 def promotions(
-    decoder: Decoder, plan: Plan, losses: dict[str, float], probes: dict[str, Tensor], recipe: Recipe
+    decoder: Decoder, plan: Plan, losses: dict[str, float], probes: dict[str, Tensor], options: GridOptions
 ) -> list[Promotion]:
     """Every promotion that a layer could take, best first.
 
     By layer, `losses` holds its share of the KL under `plan`, and `probes` a few of its float rows.
     """
-    fixed = {EMBEDDING, HEAD, *pinned(decoder, recipe)}
+    fixed = {EMBEDDING, HEAD, *pinned(decoder, options)}
     layers = weighted(decoder)
     found = []
     for name, layer in layers.items():
@@ -105,26 +105,25 @@ def promotions(
                 loss=loss_per_error * rounding_error(probes[name], grid),
                 size=sum(grid.size(*layers[member].shape) for member in members),
             )
-            for grid in [plan[name], *finer_grids(plan[name], layer.shape[1], recipe)]
+            for grid in [plan[name], *finer_grids(plan[name], layer.shape[1], options)]
         ]
         found += hull_steps(members, loss, size, candidates)
     return sorted(found, key=lambda step: -step.gain_per_byte)
 
 
-def spare_bytes(size: float, recipe: Recipe) -> float:
+def spare_bytes(size: float, megabytes: float) -> float:
     """What --target-size leaves once the file, with nothing promoted, takes at least `size`."""
-    assert recipe.target_size
-    if size > recipe.target_size * 1e6:
+    if size > megabytes * 1e6:
         raise Refusal(f"With nothing promoted, the file takes at least {size / 1e6:.1f} MB. Raise --target-size.")
-    return recipe.target_size * 1e6 - size
+    return megabytes * 1e6 - size
 
 
 def within_size(
-    decoder: Decoder, plan: Plan, steps: list[Promotion], recipe: Recipe, size_of: Callable[[Plan], float]
+    decoder: Decoder, plan: Plan, steps: list[Promotion], megabytes: float, size_of: Callable[[Plan], float]
 ) -> Plan:
     """The plan with the best promotions that fit --target-size, as `size_of` measures the whole file."""
     smallest = size_of(plan)
-    allowed = spare_bytes(smallest, recipe)
+    allowed = spare_bytes(smallest, megabytes)
     budget = allowed  # for the weights alone; the file can grow by more than they do
     for _ in range(ATTEMPTS):
         promoted = spend(decoder, plan, steps, budget)

@@ -3,14 +3,13 @@
 from dataclasses import astuple
 from typing import Any
 
-import torch
 from torch import nn
 
+from export.precision import CPU
 from runtime.model.layers import frozen, quantized_weights, weighted
 from runtime.quantized.weights import Grid, QuantizedWeight
 
 Snapshot = dict[str, Any]
-CPU = torch.device("cpu")
 
 
 def snapshot(module: nn.Module) -> Snapshot:
@@ -18,7 +17,9 @@ def snapshot(module: nn.Module) -> Snapshot:
     weights = {name: weight.to(CPU) for name, weight in quantized_weights(module).items()}
     return {
         "floats": {name: parameter.detach().cpu() for name, parameter in module.named_parameters()},
-        "weights": {name: (astuple(w.grid), w.codes, w.scales, w.zeros) for name, w in weights.items()},
+        "weights": {
+            name: (astuple(w.grid), w.codes, w.scales, w.zeros, None, w.narrow_bands) for name, w in weights.items()
+        },
     }
 
 

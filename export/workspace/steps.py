@@ -16,8 +16,9 @@ from torch.utils.serialization import config
 from export.workspace import destination
 from runtime.checkpoint.digests import digest, model_digest
 from runtime.model.model import Model
-from runtime.system import ranks
+from runtime.system import collectives, ranks
 from runtime.system.errors import CheckFailed, Refusal
+from runtime.system.marks import collective
 
 T = TypeVar("T")
 CHECKSUM = ".xxh3"
@@ -33,9 +34,10 @@ class Work:
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.pt"
 
+    @collective
     def has(self, name: str) -> bool:
         here = self.path(name).exists()
-        return all(ranks.gathered(here)) if self.shared else here
+        return all(collectives.all_gather(here)) if self.shared else here
 
     def save(self, name: str, value: Any) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,11 +57,13 @@ class Work:
     def drop(self, name: str) -> None:
         self.path(name).unlink(missing_ok=True)
 
+    @collective
     def keep(self, name: str, compute: Callable[[], T]) -> T:
         if not self.has(name):
             self.save(name, compute())
         return self.load(name)
 
+    @collective
     def keep_files(self, name: str, write: Callable[[Path], T], folder: Path) -> T:
         """A step that also writes files, into the folder that it is given. They then appear in `folder` too."""
         own = self.folder / name

@@ -52,9 +52,8 @@ def model_digest(model: Model) -> str:
         [rope.dims, rope.theta, rope.kind, sorted(rope.scaling.items()), is_stretched(rope, decoder.context)]
         for rope in (config.rope, config.local_rope)
     ]
-    settings = [config.n_heads, config.norm_eps, config.activation, config.attention_scale]
-    windows = [config.window if windowed else None for windowed in config.windowed]
+    settings = [config.norm_eps, config.attention_scale, *(mixer.settings() for mixer in decoder.all_mixers)]
     ranges = sorted((name, *astuple(encoding)) for name, encoding in encodings(decoder).items())
     rounding = ranges, spikes(decoder), decoder.lm_head.dynamic
     vocabulary = sorted(model.tokenizer.backend.get_vocab().items())
-    return digest(vocabulary, weights_digest(decoder), settings, windows, ropes, rounding)
+    return digest(vocabulary, weights_digest(decoder), settings, ropes, rounding)

@@ -1,6 +1,7 @@
 """Converts between the decoder's tensors and those that each family's checkpoints store."""
 
 import re
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
 import torch
@@ -44,18 +45,19 @@ def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     return QuantizedWeight.stacked(weights) if weights else torch.cat([p for p in parts if isinstance(p, Tensor)])
 
 
-def from_stored(config: ModelConfig, stored: State) -> State:
-    q, kv = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-    sizes, state = {"qkv_proj": [q, kv, kv], "gate_up_proj": [config.hidden_dim] * 2}, State()
+def from_stored(config: ModelConfig, stored: State, rows: Mapping[str, int]) -> State:
+    """`rows` has the height of each of the decoder's matrices, by its layer's name."""
+    state = State()
     for key, value in stored.items():
         name = renamed(key.removeprefix("model."), OUT_NORMS if config.family.out_norms else {})
         if isinstance(value, Tensor) and not (value.ndim == 2 and value.dtype in MAPPED):
             value = value.float() + config.family.norm_offset if name.endswith("norm.weight") else value.float()
         if fused := re.search("|".join(FUSED), name):
-            if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes[fused[0]]):
+            names = [name.replace(fused[0], part) for part in FUSED[fused[0]]]
+            sizes = [rows.get(part.rpartition(".")[0], 0) for part in names]
+            if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes):
                 raise Refusal(f"The checkpoint's {key} does not fit the model in config.json.")
-            parts = zip(FUSED[fused[0]], split(value, sizes[fused[0]]), strict=True)
-            state.update({name.replace(fused[0], part): piece for part, piece in parts})  # type: ignore[misc]
+            state.update(zip(names, split(value, sizes), strict=True))
         elif not name.endswith("rotary_emb.inv_freq"):
             state[name] = value
     return state

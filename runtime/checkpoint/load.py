@@ -41,9 +41,10 @@ class Opened:
         """A model that computes in float32 on the CPU, and rounds its activations as it was checked to."""
         tensors = self.files.tensors()
         weights = take_weights(self.files.settings.get("quantization_config"), tensors)
-        decoder = assemble(self.config, self.context, layout.from_stored(self.config, {**tensors, **weights}))
+        decoder = assemble(self.config, self.context, {**tensors, **weights})
         source = canonical(self.source)
         if self.record:
+            self.record.state_grids(decoder)
             self.record.apply(decoder, len(self.tokenizer))
             return Model(decoder, self.tokenizer, self.record.history, source, self.origin_places(self.record))
         commit = self.files.commit if isinstance(self.files, HubCheckpoint) else None
@@ -111,11 +112,12 @@ def take_weights(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) ->
         raise Refusal(f"This {method} checkpoint lacks {error.args[0]}.") from error
 
 
-def assemble(config: ModelConfig, context: int, state: layout.State) -> Decoder:
+def assemble(config: ModelConfig, context: int, stored: layout.State) -> Decoder:
     """Every tensor must have its place, and every place its tensor."""
     with torch.device("meta"):
         decoder = Decoder(config, context)
     wanted, layers = decoder.state_dict(), weighted(decoder)
+    state = layout.from_stored(config, stored, {name: layer.shape[0] for name, layer in layers.items()})
     if config.tied and "embed_tokens.weight" in state:
         state.setdefault("lm_head.weight", state["embed_tokens.weight"])
     if missing := sorted(wanted.keys() - state.keys()):

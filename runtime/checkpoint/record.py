@@ -1,16 +1,21 @@
-"""The file beside a quantized checkpoint that holds its history and every activation range."""
+"""The file beside a quantized checkpoint that holds its history, its grids and every activation range."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from runtime.model.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spikes
+import torch
+
+from runtime.model.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spike_sites, spikes
 from runtime.model.decoder import Decoder
+from runtime.model.layers import quantized_weights, weighted
 from runtime.model.model import Model
+from runtime.quantized.bands import bands_that_fit
 from runtime.quantized.taps import Encoding, encodings, taps
+from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 from runtime.records.history import History
 from runtime.records.migrations import checkpoint_from_1
-from runtime.records.serialization import to_json
-from runtime.records.versioned import FORMAT_VERSION, read_record
+from runtime.records.serialization import from_json, to_json
+from runtime.records.versioned import FORMAT_VERSION, read_current
 from runtime.source import Source
 from runtime.system.errors import Refusal
 from runtime.system.files import write_json
@@ -23,7 +28,7 @@ class Rounding:
     """How a decoder rounds its activations."""
 
     context: int  # that which it was made for. Static ranges hold no further
-    spikes: list[list[int]]  # for each block, the MLP channels that take the side path
+    spikes: list[list[int]]  # for each MLP, the channels that take the side path
     ranges: dict[str, tuple[float, int, int]]  # for each tap: scale, zero point and bits
     dynamic: bool = False  # each linear rounds its inputs token by token
 
@@ -44,8 +49,9 @@ class Rounding:
         set_dynamic(decoder, self.dynamic)
         if not self.ranges:
             return
-        width = decoder.config.hidden_dim
-        if len(self.spikes) != len(decoder.layers) or any(not 0 <= at < width for each in self.spikes for at in each):
+        widths = [mixer.writer.shape[1] for mixer in spike_sites(decoder)]
+        fitting = (set(channels) <= set(range(width)) for channels, width in zip(self.spikes, widths, strict=True))
+        if len(self.spikes) != len(widths) or not all(fitting):
             raise Refusal(f"{RECORD} does not belong to this checkpoint: its spikes do not fit the model.")
         set_spikes(decoder, self.spikes)
         if odd := sorted(taps(decoder).keys() ^ self.ranges.keys()):
@@ -56,11 +62,43 @@ class Rounding:
 @dataclass(frozen=True, kw_only=True)
 class Record(Rounding):
     history: History
+    grids: dict[str, Grid] | None = None  # by layer. The weights' own file has no word for some of what these say
+    narrow_bands: tuple[int, ...] | None = None  # of the head
     old_location: Source | None = None  # of the origin, in a file of format 1
+
+    def state_grids(self, decoder: Decoder) -> None:
+        """Give the loaded weights their own grids. Format 1 lacks those, so there the values must show them."""
+        for name, layer in weighted(decoder).items():
+            if not (weight := layer.quantized):
+                continue
+            grid = (self.grids or {}).get(name, weight.grid)
+            fitting = narrow = bands_that_fit(weight) if layer is decoder.lm_head else ()
+            if layer is decoder.lm_head and self.narrow_bands is not None:
+                narrow = self.narrow_bands
+            if not (lies_on(weight, grid) and set(narrow) <= set(fitting)):
+                raise Refusal(f"{RECORD} does not belong to this checkpoint: {name} is not on the grid that it states.")
+            layer.quantize(replace(weight, grid=grid, narrow_bands=narrow))
+
+
+def lies_on(weight: QuantizedWeight, grid: Grid) -> bool:
+    columns = weight.codes.shape[1]
+    if (grid.bits, grid.floating) != (weight.grid.bits, weight.grid.floating):
+        return False
+    if (grid.group_size or columns) != (weight.grid.group_size or columns):
+        return False
+    return not (grid.lpbq or grid.bfloat) or torch.allclose(
+        grid.snap(weight.scales), weight.scales, 1e-6, SMALLEST_SCALE
+    )
 
 
 def write(folder: Path, model: Model) -> None:
-    content = {"history": to_json(model.history), **to_json(Rounding.of(model.decoder))}
+    weights = quantized_weights(model.decoder)
+    content = {
+        "history": to_json(model.history),
+        "grids": {name: to_json(weight.grid) for name, weight in weights.items()},
+        "narrow_bands": head.narrow_bands if (head := model.decoder.lm_head.quantized) else (),
+        **to_json(Rounding.of(model.decoder)),
+    }
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION, **content})
 
 
@@ -68,4 +106,4 @@ def read(folder: Path | None) -> Record | None:
     """None for a checkpoint that another tool wrote."""
     if folder is None or not (folder / RECORD).exists():
         return None
-    return read_record(Record, folder / RECORD, [checkpoint_from_1])
+    return from_json(Record, read_current(folder / RECORD, [checkpoint_from_1]), folder / RECORD)

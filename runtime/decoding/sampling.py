@@ -13,10 +13,10 @@ from torch import Tensor
 from runtime.system.errors import Refusal
 
 
-def pick(probabilities: Tensor, chances: Tensor) -> Tensor:
+def pick(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     """One index for each row, given a uniform number for each. Inverting the running sum needs no more than that."""
     totals = probabilities.cumsum(-1)
-    targets = chances[..., None].to(totals.device) * totals[..., -1:]
+    targets = uniforms[..., None].to(totals.device) * totals[..., -1:]
     return torch.searchsorted(totals, targets, right=True).squeeze(-1).clamp_max_(totals.shape[-1] - 1)
 
 

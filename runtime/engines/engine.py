@@ -1,28 +1,23 @@
-"""The calls that every runnable model answers, and the eager model's answers to them."""
+"""The calls that every runnable model answers."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from runtime.engines.pytorch.batch import Script, write_batch
-from runtime.model.activations import are_rounded
-from runtime.model.decoder import Decoder
-from runtime.model.kv_cache import BufferCache
-from runtime.model.layers import DENSE_BYTES, Linear, dense_bytes, densify
-from runtime.model.model import fork
 from runtime.system.errors import Refusal
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
-SCORES = 2**26  # the most attention scores in one piece of a text that fills a long context
 EMULATOR = "on the emulator, which is far slower than a phone"
 
 # Takes each new branch's parent among the last call's branches, and its token. Gives logits [branches, vocabulary].
 Branches = Callable[[Sequence[int], Sequence[int]], Tensor]
+# Yields each token of a text. It is sent the model's choice, and may yield that or a token of its own, or end.
+Script = Generator[int, int, None]
 
 
 class Engine(ABC):
@@ -61,14 +56,14 @@ class Engine(ABC):
         """Forget all but the first `position` tokens."""
         self.position, self.held = position, self.held[:position]
 
-    def seek(self, position: int, source: "EagerEngine") -> None:
+    def seek(self, position: int, source: "Engine") -> None:
         """Go back, or on, to a position in the text that `source` has read."""
         if position <= self.position:
             self.rewind(position)
         else:
             self.fill(position, source)
 
-    def fill(self, end: int, source: "EagerEngine") -> None:
+    def fill(self, end: int, source: "Engine") -> None:
         """Cache the text of `source` up to `end`. A slow engine copies its entries instead of computing them."""
         self.read(source.held[self.position : end])
 
@@ -128,80 +123,3 @@ class ProgramEngine(Engine):
     @abstractmethod
     def disturbed(self, layers: Sequence[int], slots: range) -> AbstractContextManager[None]:
         """Inside, these cache entries hold large wrong values, which change the logits of any call that sees them."""
-
-
-class EagerEngine(Engine):
-    copies = 1  # of the sequence, computed side by side, to time a batch
-
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.context = decoder, decoder.context
-        self.caches = [BufferCache(self.context) for _ in decoder.layers]
-        self.label = f"in eager mode on {self.device}"
-        if not are_rounded(decoder):  # rounded activations magnify the last bits, in which a wider call differs
-            self.draft_cost = 0.15
-
-    @property
-    def device(self) -> torch.device:
-        return self.decoder.device
-
-    def run(self, tokens: Sequence[int]) -> Tensor:
-        return self.finished(self.compute(tokens, slice(None)))
-
-    def run_last(self, tokens: Sequence[int]) -> Tensor:
-        return self.finished(self.compute(tokens, slice(-1, None))[0])
-
-    def finished(self, logits: Tensor) -> Tensor:
-        if logits.is_cuda:  # else the GPU's time would be counted outside the model
-            torch.cuda.synchronize(logits.device)
-        return logits.float()
-
-    @torch.no_grad()
-    def compute(self, tokens: Sequence[int], wanted: slice) -> Tensor:
-        return self.decoder.logits(self.hidden(tokens)[:, wanted])[0]
-
-    @torch.no_grad()
-    def hidden(self, tokens: Sequence[int]) -> Tensor:
-        for cache in self.caches:
-            cache.length = self.position
-        ids = torch.tensor([tokens] * self.copies, device=self.device)
-        return self.decoder.hidden(ids, self.position, self.caches)
-
-    def hidden_states(self, tokens: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        """Feed any number of tokens in bounded memory. Gives each piece's position, and its states before the head."""
-        length = max(min(PIECE, SCORES // (self.decoder.config.n_heads * self.context)), 1)
-        for at in range(0, len(tokens), length):
-            start = self.position
-            yield start, self.advance(self.hidden, tokens[at : at + length])[0]
-
-    def take_in(self, tokens: Sequence[int]) -> None:
-        """Feed any number of tokens, only for their cache entries."""
-        for _ in self.hidden_states(tokens):
-            pass
-
-    def branch(self) -> Branches:
-        caches = [cache.select([0], self.position) for cache in self.caches]
-
-        @torch.no_grad()
-        def step(parents: Sequence[int], tokens: Sequence[int]) -> Tensor:
-            start = caches[0].length
-            for index, cache in enumerate(caches):
-                caches[index] = cache.select(parents, start)
-            return self.decoder(torch.tensor(tokens, device=self.device)[:, None], start, caches)[:, 0].float()
-
-        return step
-
-    @torch.no_grad()
-    def logits(self, batch: Tensor) -> Tensor:
-        length, batch = batch.shape[1], batch.to(self.device)
-        if length <= PIECE:
-            return self.decoder(batch).cpu().float()
-        caches = [BufferCache(length) for _ in self.decoder.layers]
-        pieces = [self.decoder.hidden(batch[:, at : at + PIECE], at, caches) for at in range(0, length, PIECE)]
-        return self.decoder.logits(torch.cat(pieces, 1)).cpu().float()
-
-    def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
-        decoder = self.decoder
-        resting = any(isinstance(layer, Linear) and not layer.at_hand for layer in decoder.modules())
-        if resting and dense_bytes(decoder, torch.float32) <= DENSE_BYTES:
-            densify(decoder := fork(decoder))
-        write_batch(decoder, scripts, prompts, length, lambda logits: logits[:, :vocabulary].argmax(-1))

@@ -9,11 +9,11 @@ from runtime import bundle
 from runtime.checkpoint.load import bundle_folder, check_within, open_checkpoint
 from runtime.engines.engine import Engine
 from runtime.engines.execution import EXACT, Execution
-from runtime.engines.programs import open_program
 from runtime.engines.pytorch.host import host_engine
 from runtime.source import Source
 from runtime.system import ranks
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
 from runtime.system.progress import stage
 
 
@@ -36,14 +36,17 @@ class Runnable:
                 "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."
             )
 
+    @collective
     def start(self) -> Engine:
         """A bundle runs its `.pte`; anything else runs in PyTorch."""
         with stage("Loading"):
             if self.bundle and self.manifest:
-                return open_program(*bundle.host_program(self.bundle, self.manifest))
+                path, backend = bundle.host_program(self.bundle, self.manifest)
+                return backend.engine(path)
             return host_engine(self.opened.load().decoder, self.execution)
 
 
+@collective
 @contextmanager
 def running(execution: Execution) -> Iterator[None]:
     """What a command does around its models: join the other ranks, and explain a GPU that is too small."""

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from runtime.model.decoder import Decoder, Spikes
+from runtime.model.decoder import Decoder
 from runtime.model.layers import HidePadding, Linear
-from runtime.quantized.taps import Encoding, taps
+from runtime.model.mixer import Mixer
+from runtime.model.mlp import Mlp, Spikes
+from runtime.quantized.taps import Encoding, Role, taps
 
 
 def hide_padding(decoder: Decoder, tokens: int) -> None:
@@ -15,14 +17,19 @@ def hide_padding(decoder: Decoder, tokens: int) -> None:
         decoder.padding = HidePadding(tokens, decoder.config.vocab_size).to(decoder.device)
 
 
+def spike_sites(decoder: Decoder) -> list[Mixer]:
+    """The mixers whose largest channels can take a side path."""
+    return list(decoder.mixers(Mlp))
+
+
 def set_spikes(decoder: Decoder, channels: Sequence[Sequence[int]]) -> None:
-    """Give these MLP channels of each block a scale of their own. The float logits stay as they are."""
-    for block, chosen in zip(decoder.blocks, channels, strict=True):
-        block.mlp.spikes = Spikes(chosen, decoder.config.hidden_dim).to(decoder.device) if chosen else None
+    """Give these channels of each MLP a scale of their own. The float logits stay as they are."""
+    for mlp, chosen in zip(decoder.mixers(Mlp), channels, strict=True):
+        mlp.spikes = Spikes(chosen, mlp.config.hidden_dim).to(decoder.device) if chosen else None
 
 
 def spikes(decoder: Decoder) -> list[list[int]]:
-    return [block.mlp.spikes.channels.tolist() if block.mlp.spikes else [] for block in decoder.blocks]
+    return [mlp.spikes.channels.tolist() if mlp.spikes else [] for mlp in decoder.mixers(Mlp)]
 
 
 def set_dynamic(decoder: Decoder, dynamic: bool) -> None:
@@ -35,9 +42,15 @@ def are_rounded(decoder: Decoder) -> bool:
     return decoder.norm.out.encoding is not None or getattr(decoder.lm_head, "dynamic", False)  # a packed head is not
 
 
+def cache_bits(decoder: Decoder) -> int | None:
+    """None if the cache holds floats."""
+    caches = (tap.encoding for tap in taps(decoder).values() if tap.role is Role.CACHE)
+    return next((encoding.bits for encoding in caches if encoding), None)
+
+
 def clear(decoder: Decoder) -> None:
     """Go back to float activations."""
-    set_spikes(decoder, [()] * decoder.config.n_layers)
+    set_spikes(decoder, [() for _ in decoder.mixers(Mlp)])
     set_encodings(decoder, {})
     set_dynamic(decoder, False)
     decoder.padding = nn.Identity()

@@ -5,6 +5,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from runtime.model.attention import AttentionConfig
+from runtime.model.block import FIRST_BRANCH, SECOND_BRANCH, BlockConfig, BranchConfig
+from runtime.model.mlp import MlpConfig
 from runtime.model.rope import Rope, positive_number
 from runtime.system.errors import Refusal
 
@@ -65,26 +68,21 @@ UNREAD = ("quantization_config", "num_labels")  # kept from Transformers, which 
 class ModelConfig:
     family: Family
     dim: int
-    hidden_dim: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
+    blocks: tuple[BlockConfig, ...]
     vocab_size: int
     max_positions: int
     norm_eps: float
-    activation: str
     attention_scale: float
-    rope: Rope
-    local_rope: Rope  # for the layers with a window
-    window: int | None
-    windowed: tuple[bool, ...]  # for each layer
+    rope: Rope  # of the blocks that see everything
+    local_rope: Rope  # of the local ones
+    window: int | None  # how far those see; None if there are none
     tied: bool
-    qkv_bias: bool
-    o_bias: bool
-    mlp_bias: bool
     # The config.json that this was read from; a quantized checkpoint carries it on.
     source: dict[str, Any] = field(compare=False, repr=False)
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.blocks)
 
 
 def supported(key: str, value: Any, known: Any) -> Any:
@@ -151,26 +149,34 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
         raise Refusal(f"config.json sets partial_rotary_factor, which is not implemented for {source['model_type']}.")
     activation_key = "hidden_activation" if hasattr(type(hf), "hidden_activation") else "hidden_act"
     attention_bias = getattr(hf, "attention_bias", False) and hasattr(type(hf), "attention_bias")
+    activation = supported(activation_key, getattr(hf, activation_key), ACTIVATIONS)
+
+    def block(local: bool) -> BlockConfig:
+        attention = AttentionConfig(
+            n_heads=hf.num_attention_heads,
+            n_kv_heads=kv_heads,
+            head_dim=head_dim,
+            rope=local_rope if local else rope,
+            window=window if local else None,
+            qk_norm=family.qk_norm,
+            qkv_bias=family.qkv_bias or attention_bias,
+            o_bias=attention_bias,
+        )
+        mlp = MlpConfig(hf.intermediate_size, activation, getattr(hf, "mlp_bias", False))
+        first = BranchConfig(FIRST_BRANCH, attention, family.out_norms)
+        return BlockConfig((first, BranchConfig(SECOND_BRANCH, mlp, family.out_norms)), local)
+
     return ModelConfig(
         family=family,
         dim=hf.hidden_size,
-        hidden_dim=hf.intermediate_size,
-        n_layers=hf.num_hidden_layers,
-        n_heads=hf.num_attention_heads,
-        n_kv_heads=kv_heads,
-        head_dim=head_dim,
+        blocks=tuple(map(block, windowed)),
         vocab_size=hf.vocab_size,
         max_positions=hf.max_position_embeddings,
         norm_eps=hf.rms_norm_eps,
-        activation=supported(activation_key, getattr(hf, activation_key), ACTIVATIONS),
         attention_scale=getattr(hf, "query_pre_attn_scalar", head_dim) ** -0.5,
         rope=rope,
         local_rope=local_rope,
         window=window if any(windowed) else None,
-        windowed=windowed,
         tied=hf.tie_word_embeddings,
-        qkv_bias=family.qkv_bias or attention_bias,
-        o_bias=attention_bias,
-        mlp_bias=getattr(hf, "mlp_bias", False),
         source=source,
     )

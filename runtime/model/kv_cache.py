@@ -1,34 +1,28 @@
-"""One layer's keys and values. They live outside the decoder, which only asks to extend them."""
+"""Attention's state: the keys and values of the tokens so far.
+
+Shapes: B batch, K key-value heads, N new tokens, D head size. Keys pass transposed, as the HTP keeps them.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 
-class Cache(Protocol):
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Take new keys [B, H, D, N] and values [B, H, N, D]; return the past followed by them."""
-
-
-class ConcatCache:
-    """The form that a compiled graph has: the past comes in, and only the new entries go out."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.past = keys, values
+class Extendable(Protocol):
+    """All that attention asks of a cache. Each backend has its own form."""
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        self.new = keys, values
-        return torch.cat([self.past[0], keys], dim=3), torch.cat([self.past[1], values], dim=2)
+        """Take new keys [B, K, D, N] and values [B, K, N, D]; return the past followed by them."""
 
 
-class BufferCache:
-    """The same result for eager decoding, without copying the past at every step."""
+class KVCache:
+    """The form for eager mode: one buffer, which is allocated once, so that a step does not copy the past."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0
+        self.capacity, self.length = capacity, 0
+        self.keys: Tensor  # [B, K, capacity, D], like the values. They take their shape from the first entries
+        self.values: Tensor
 
     def allocate(self, like: Tensor) -> None:
         batch, heads, _, dim = like.shape
@@ -42,8 +36,10 @@ class BufferCache:
         self.values[:, :, start : self.length] = values
         return self.keys[:, :, : self.length].mT, self.values[:, :, : self.length]
 
-    def select(self, rows: Sequence[int], length: int) -> "BufferCache":
-        """A new cache with the first `length` tokens of these rows, and room for one more."""
-        chosen = BufferCache(length + 1)
-        chosen.extend(self.keys[list(rows), :, :length].mT, self.values[list(rows), :, :length])
+    def rewind(self, length: int) -> None:
+        self.length = length
+
+    def select(self, rows: Sequence[int]) -> "KVCache":
+        chosen = KVCache(self.length + 1)
+        chosen.extend(self.keys[list(rows), :, : self.length].mT, self.values[list(rows), :, : self.length])
         return chosen

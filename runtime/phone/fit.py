@@ -15,7 +15,7 @@ def check_soc(compiled: str, found: str | None) -> None:
     if not re.fullmatch(rf"{re.escape(compiled)}(\D.*)?", found.upper()):  # SM8650-AB is a bin of the SM8650
         raise Refusal(
             f"The bundle was compiled for {compiled}, but the phone has {found}.\n"
-            f"Export its quantized/ folder again with --soc_model {found}, or use an XNNPACK mode such as 8da4w."
+            f"Export its quantized/ folder again with --soc_model {found}, or with -qmode 8da4w, which suits any chip."
         )
 
 

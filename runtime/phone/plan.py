@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from backends.catalog import find_backend
 from runtime import bundle
 from runtime.phone import fit
 from runtime.phone.adb import Adb
-from runtime.phone.libraries import Libraries, find_libraries
-from runtime.records.manifest import Manifest, QnnProgram
+from runtime.phone.libraries import Libraries
+from runtime.records.manifest import Manifest
+from runtime.records.program import PHONE_PTE
 from runtime.system.errors import Refusal
 
 FOLDER = "/data/local/tmp/halfbyte"  # adb's shell may run programs only under /data/local/tmp
@@ -26,7 +28,7 @@ class Plan:
     @property
     def soc(self) -> str | None:
         """None for a bundle that runs on any CPU."""
-        return self.manifest.target.soc if isinstance(self.manifest.target, QnnProgram) else None
+        return self.manifest.target.required_soc if self.manifest.target else None
 
     def check_phone(self, soc: str | None) -> None:
         """`soc` stands in for a phone that does not name its own."""
@@ -48,7 +50,7 @@ class Plan:
         # Android's loader reads the first path, and the HTP's reads the second.
         start = ["env", f"LD_LIBRARY_PATH={FOLDER}", f"ADSP_LIBRARY_PATH={FOLDER}", f"./{self.runner.name}"]
         flags = ["--ids", ids, "--stop", stops, "--max_new_tokens", str(limit)]
-        return self.adb.shell(["cd", FOLDER], [*start, bundle.PHONE_PTE, *flags])
+        return self.adb.shell(["cd", FOLDER], [*start, PHONE_PTE, *flags])
 
 
 def make_plan(folder: Path, runner: Path, qnn_libs: Path | None, serial: str | None) -> Plan:
@@ -56,15 +58,11 @@ def make_plan(folder: Path, runner: Path, qnn_libs: Path | None, serial: str | N
     if not bundle.is_bundle(folder):
         raise Refusal(f"{folder} is not a bundle. Give the folder that export.llama wrote.")
     manifest = bundle.read_manifest(folder)
-    if manifest.target is None or bundle.PHONE_PTE not in manifest.files:
-        raise Refusal(f"{folder} has no {bundle.PHONE_PTE}. Export it with --model {folder / bundle.QUANTIZED}.")
-    target, libraries = manifest.target, None
-    if isinstance(target, QnnProgram):
-        if qnn_libs is None:
-            raise Refusal(f"A QNN bundle needs --qnn-libs: QNN SDK {target.qnn_version} or newer, or its .aar.")
-        libraries = find_libraries(qnn_libs, target.htp, target.qnn_version)
+    if manifest.target is None or PHONE_PTE not in manifest.files:
+        raise Refusal(f"{folder} has no {PHONE_PTE}. Export it with --model {folder / bundle.QUANTIZED}.")
+    libraries = find_backend(manifest.target.backend).phone_libraries(manifest.target, qnn_libs)
     abi = fit.runner_abi(runner)
-    names = [bundle.PHONE_PTE, *(name for name in manifest.files if name.startswith("tokenizer"))]
+    names = [PHONE_PTE, *(name for name in manifest.files if name.startswith("tokenizer"))]
     for name in names:
         if not bundle.is_intact(folder, manifest, name):
             raise Refusal(f"{folder / name} is missing or is not the file that was exported. Copy it again.")

@@ -57,7 +57,7 @@ class Grid:
 
 
 def lpbq_parts(scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's step [out, 1] and each block's multiple of it. Exact for scales that were snapped."""
+    """Each channel's step [out, 1] and each block's multiple of it. Exact on the grid, whose largest multiple is 16."""
     steps = scales.amax(1, keepdim=True) / LPBQ_LEVELS
     return steps, (scales / steps).round().clamp(1, LPBQ_LEVELS)
 
@@ -71,6 +71,7 @@ class QuantizedWeight:
     scales: Tensor  # float32 [out, groups]
     zeros: Tensor | None = None  # int8 [out, groups]
     order: Tensor | None = None  # GPTQ's desc_act: for each input, its column in `codes`
+    narrow_bands: tuple[int, ...] = ()  # of an 8-bit head: the bands of rows that were solved at 4 bits; see bands.py
 
     @classmethod
     def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> "QuantizedWeight":
@@ -99,7 +100,7 @@ class QuantizedWeight:
             codes, order = codes[:, sorting], sorting.argsort()
         zeros = zeros.char().contiguous() if zeros is not None and zeros.char().any() else None
         grouped = scales.shape[1] > 1
-        # No format has a word for LPBQ, but the scales show it.
+        # No other tool's format has a word for these two, but the scales show them. Our own record states the grid.
         lpbq = grouped and zeros is None and torch.equal(torch.mul(*lpbq_parts(scales)), scales)
         bfloat = grouped and torch.equal(scales.bfloat16().float(), scales)
         grid = replace(kind, group_size=size if grouped else None, lpbq=lpbq, symmetric=zeros is None, bfloat=bfloat)
@@ -114,7 +115,7 @@ class QuantizedWeight:
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         zeros, order = (part if part is None else part.to(device) for part in (self.zeros, self.order))
-        return QuantizedWeight(self.grid, self.codes.to(device), self.scales.to(device), zeros, order)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros, order=order)
 
     @classmethod
     def stacked(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":

@@ -4,7 +4,6 @@ import json
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from types import UnionType
 from typing import Any, TypeVar
 
 from runtime.system.errors import Refusal
@@ -23,7 +22,7 @@ def to_json(record: object) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(record)))  # type: ignore[call-overload]
 
 
-def from_json(kind: type[R] | UnionType, content: dict[str, Any], path: Path | str = "A record") -> R:
+def from_json(kind: type[R], content: dict[str, Any], path: Path | str = "A record") -> R:
     """`path` is where the content was read, for the message."""
     from pydantic import ValidationError
 

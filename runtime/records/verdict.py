@@ -66,4 +66,5 @@ def gaps(manifest: Manifest) -> Iterator[str]:
         yield "The compiled program was not run (--no-verify)."
     else:
         yield from manifest.verification.gaps()
-    yield from manifest.target.gaps()
+    if manifest.phone_text:
+        yield from manifest.phone_text.gaps()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-PHONE_PTE, EMULATOR_PTE = "model.pte", "emulator.pte"
+from runtime.records.program import PHONE_PTE
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Verification:
 
     def rows(self) -> list[tuple[str, str]]:
         """Labelled lines for a table."""
-        where = "on the emulator" if self.ran == EMULATOR_PTE else "on this CPU"
+        where = "on this CPU" if self.ran == PHONE_PTE else "on the emulator"
         rows = []
         if self.kl:
             worst = max(self.kl.values(), key=lambda kl: math.inf if math.isnan(kl) else kl)

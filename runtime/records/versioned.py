@@ -1,10 +1,9 @@
-"""Reads one of our own JSON files, of any format up to today's, as a record."""
+"""Reads one of our own JSON files, of any format up to today's, and brings it up to today's."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runtime.records.serialization import R, from_json
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json
 
@@ -13,7 +12,7 @@ FORMAT_VERSION = 2
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def read_record(kind: type[R], path: Path, migrations: Sequence[Migration]) -> R:
+def read_current(path: Path, migrations: Sequence[Migration]) -> dict[str, Any]:
     """`migrations[0]` takes format 1 to format 2, and so on."""
     content = read_json(path)
     version = content.get("format_version")
@@ -28,4 +27,4 @@ def read_record(kind: type[R], path: Path, migrations: Sequence[Migration]) -> R
             content = migrate(content)
     except (KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"{path} is damaged, or Halfbyte did not write it ({error!r}).") from error
-    return from_json(kind, content, path)
+    return content

@@ -2,24 +2,26 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from runtime.system.errors import Refusal
+from runtime.system.marks import collective
 
 PATIENCE = timedelta(days=1)  # the other ranks wait while the first compiles
-T = TypeVar("T")
-U = TypeVar("U")
-Rows = TypeVar("Rows", torch.Tensor, list)
 
 
 def rank() -> int:
     return dist.get_rank() if world() > 1 else 0
+
+
+def is_first() -> bool:
+    """The rank that reads the terminal, and writes the results."""
+    return rank() == 0
 
 
 def world() -> int:
@@ -42,6 +44,7 @@ def choose_device(name: str | None = None) -> torch.device:
     return torch.device("cuda", index)
 
 
+@collective
 @contextmanager
 def joined(name: str | None = None) -> Iterator[torch.device]:
     """Gives the device. Under torchrun it also joins the other ranks, and silences all but the first.
@@ -60,49 +63,3 @@ def joined(name: str | None = None) -> Iterator[torch.device]:
                 stack.enter_context(redirect_stdout(sink))
                 stack.enter_context(redirect_stderr(sink))
         yield device
-
-
-def from_first(value: T) -> T:
-    """The first rank's value, on every rank."""
-    values = [value]
-    if world() > 1:
-        dist.broadcast_object_list(values)
-    return values[0]
-
-
-def gathered(value: T) -> list[T]:
-    """Every rank's value, on every rank."""
-    values = [value] * world()
-    if world() > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def wait() -> None:
-    """Until every rank has come this far."""
-    gathered(None)
-
-
-def total(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over the ranks, in place."""
-    if world() > 1:
-        dist.all_reduce(tensor)
-    return tensor
-
-
-def mine(items: Rows) -> Rows:
-    """This rank's share. They are dealt out in turn."""
-    return items[rank() :: world()]
-
-
-def spread(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """`map`, with each item computed on one rank."""
-    listed = list(items)
-    shares = gathered([function(item) for item in mine(listed)])
-    return [shares[index % world()][index // world()] for index in range(len(listed))]
-
-
-def sum_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """A rank that had no share of the batch adds zeros."""
-    for parameter in parameters:
-        parameter.grad = total(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous())

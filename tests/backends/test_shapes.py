@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import tiny
-from backends.qnn import lower
+from backends.qnn import build, lower
 from backends.qnn.host.engine import QnnEngine
 from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
 from export import api
 from export.quantize.activations import fit_biases
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.layers import quantized_weights
 from runtime.quantized.weights import SMALLEST_SCALE, QuantizedWeight
 from runtime.system.errors import Refusal
@@ -52,13 +52,13 @@ def kl_on_emulator(model, compiler, folder):
     ids=["an odd number of blocks of 16", "one query head and odd sizes"],
 )
 def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeypatch, shape, options):
-    monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
+    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
     model = one_layer(tmp_path, shape | {"num_key_value_heads": 1}, kv_bits=16, **options)
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002
 
 
 def test_narrow_heads_are_right_in_a_long_prefill_call(tmp_path, compiler, monkeypatch):
-    monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
+    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
     model = tiny.quantized(tiny.write_checkpoint(tmp_path, max_position_embeddings=512), 512, effort="none")
     compiler.compile(lower.build_program(model, 128), "SM8650", tmp_path / "test.pte")
     tokens = tiny.random_tokens(128).tolist()
@@ -105,11 +105,11 @@ def test_extreme_rows_are_lowered_as_eager_has_them(tmp_path, compiler):
         lower.build_program(model, CHUNK)
 
     before = [layer.matrix() for layer in layers]
-    fit_biases(model)
+    fit_biases(model, tiny.settings().target)
     fitted = [layer.quantized for layer in layers]
     for layer, matrix in zip(layers, before, strict=True):
         assert torch.equal(layer.matrix()[32:], matrix[32:]) and (layer.matrix() - matrix).abs().max() < 1e-4
         assert torch.equal(layer.quantized.grid.snap(layer.quantized.scales), layer.quantized.scales)
-    fit_biases(model)
+    fit_biases(model, tiny.settings().target)
     assert all(layer.quantized is weight for layer, weight in zip(layers, fitted, strict=True))
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002

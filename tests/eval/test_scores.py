@@ -10,7 +10,7 @@ import tiny
 from eval import llama as cli
 from eval.answers import check_answers, ends_in_loop
 from runtime.checkpoint.load import load_model
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nIt does so every day, at noon. " * 9
 

@@ -113,6 +113,23 @@ def test_a_checkpoint_of_the_first_format_keeps_them_too_and_is_not_green(export
     assert (manifest["solved"]["scheme"], manifest["context"]) == (scheme, 32)
 
 
+@pytest.mark.parametrize("name", ["format-2", "format-2-xnnpack"])
+def test_a_stored_bundle_is_still_verified_and_its_check_still_covers_it(export, command, name):
+    """Its float model is nowhere, so this fails if a later release changes what the stored hashes cover."""
+    stored = json.loads((FIXTURES / name / "manifest.json").read_text())
+    assert json.loads(command(inspect, FIXTURES / name, "--json")[1])["verdict"]["status"] == "verified"
+    status, manifest, _ = export(FIXTURES / name, "out", "--eval-only")
+    assert status == 0 and manifest["check"] == stored["check"] and manifest["check"]["against"] == "float"
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-xnnpack"])
+def test_a_stored_checkpoint_keeps_its_grids_and_the_heads_bands(name):
+    head = api.load(FIXTURES / name).decoder.lm_head.quantized
+    down = api.load(FIXTURES / name).decoder.layers[0].mlp.down_proj.quantized
+    assert (down.grid.lpbq, down.grid.bfloat) == (("xnnpack" not in name), ("xnnpack" in name))
+    assert len(head.narrow_bands) == {"format-1": 0, "format-2": 3, "format-2-xnnpack": 7}[name]
+
+
 @pytest.mark.parametrize(
     "flags", ["-qmode 16a4w-autoround", "--seed 7", "-qmode 16a8w", "--damping 0.5", "--calibration_samples 3"]
 )

@@ -9,7 +9,7 @@ from runtime import bench
 from runtime.checkpoint.load import load_model
 from runtime.decoding.loop import Decoding
 from runtime.decoding.timing import peak_memory, time_once
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 
 SHORT = "--prompt_tokens", 8, "--max_new_tokens", 4, "--runs", 1
 

@@ -14,7 +14,8 @@ from runtime.checkpoint.load import load_model
 from runtime.decoding.conversation import Conversation
 from runtime.decoding.loop import Decoding, generate, stream
 from runtime.decoding.sampling import Sampling, draw
-from runtime.engines.engine import EagerEngine, Engine
+from runtime.engines.engine import Engine
+from runtime.engines.pytorch.eager import EagerEngine
 
 PLAIN = Decoding(speculate=False)
 
@@ -70,7 +71,7 @@ def test_greedy_text_is_that_of_transformers(tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     theirs = reference.generate(torch.tensor([prompt]), max_new_tokens=30, do_sample=False)[0, len(prompt) :].tolist()
     assert ours == [token for token in theirs if token not in (1, 3)]
-    assert len(ours) > 5
+    assert len(ours) > 5 and tiny.margin(model.decoder, prompt, ours) > tiny.FLOAT_MARGIN
 
 
 def test_a_padding_row_is_never_generated(checkpoint):
@@ -92,10 +93,10 @@ def test_draws_follow_the_distribution():
     assert not torch.isin(drawn, torch.tensor([1, 4])).any()
 
 
-def test_a_bundle_says_on_the_emulator_what_its_checkpoint_says(bundle, command):
-    arguments = "--chat", "--prompt", "Hello", "--max-new-tokens", 6
-    status, compiled, note = command(cli, bundle[0], *arguments)
-    assert (status, compiled) == command(cli, bundle[0] / "quantized", *arguments)[:2]
+def test_a_bundle_says_on_the_emulator_what_its_checkpoint_says(echo_bundle, command):
+    arguments = "--chat", "--prompt", tiny.ECHO_PROMPT, "--max-new-tokens", 6
+    status, compiled, note = command(cli, echo_bundle, *arguments)
+    assert (status, compiled) == command(cli, echo_bundle / "quantized", *arguments)[:2]
     assert compiled.strip() and "on the emulator" in note
 
 

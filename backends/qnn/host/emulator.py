@@ -11,6 +11,7 @@ from executorch.runtime import Runtime
 from backends.qnn.contract import ATTEND, DECODE, PREFILL
 from backends.qnn.host.exposed import DTYPES, expose_caches
 from runtime.engines.pte.text_runner import FORWARD, constant
+from runtime.model import masks
 
 
 class InPlace:
@@ -62,16 +63,16 @@ class Concat:
         count = len(tokens)
         method, width = (DECODE, 1) if count == 1 else (PREFILL, self.chunk)
         past = self.context - width
-        mask = np.zeros((1, 1, width, self.context), np.uint16)
-        mask[..., :start] = ATTEND
-        mask[..., past:] = np.tri(width) * ATTEND
         ids = np.array([tokens + [0] * (width - count)], np.int32)
-        positions = np.arange(start, start + width, dtype=np.int32)[None]
-        masks = [mask]
+        positions = np.arange(start, start + width, dtype=np.int32)
+        # The position of each column. The past's unwritten slots count as lying beyond the context.
+        cached = np.arange(past)
+        columns = np.concatenate([np.where(cached < start, cached, self.context + width), positions])
+        visible = [masks.causal(positions, columns)]
         if self.window:
-            ages = positions.T - np.concatenate([np.arange(past), positions[0]])
-            masks.append(mask * (ages < self.window))
-        inputs = [ids, *masks, positions, *self.keys[..., :past], *self.values[..., :past, :]]
+            visible.append(visible[0] & masks.recent(positions, columns, self.window))
+        codes = [(mask * np.uint16(ATTEND))[None, None] for mask in visible]
+        inputs = [ids, *codes, positions[None], *self.keys[..., :past], *self.values[..., :past, :]]
         outputs = self.methods[method].execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
         logits, *entries = (output.numpy() for output in outputs)
         layers = len(self.keys)

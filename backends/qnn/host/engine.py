@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from backends.qnn.host.process import QnnProcess
-from runtime.engines.engine import EMULATOR, EagerEngine, ProgramEngine
+from runtime.engines.engine import EMULATOR, Engine, ProgramEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.quantized.taps import Tap
 from runtime.records.verification import Twin
 
@@ -46,12 +47,13 @@ class QnnEngine(ProgramEngine):
         logits, *self.probes = (np.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
         return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
 
-    def fill(self, end: int, source: EagerEngine) -> None:
+    def fill(self, end: int, source: Engine) -> None:
         kept = self.process.call("backends.qnn.host.emulator:open_cache", self.path)
         start = self.position if kept else 0
-        for layer, (block, cache) in enumerate(zip(source.decoder.blocks, source.caches, strict=True)):
-            keys = codes(cache.keys[:, :, start:end].mT, block.self_attn.key)
-            values = codes(cache.values[:, :, start:end], block.self_attn.value)
+        assert isinstance(source, EagerEngine)
+        for layer, (attention, cache) in enumerate(source.kv_caches()):
+            keys = codes(cache.keys[:, :, start:end].mT, attention.key)
+            values = codes(cache.values[:, :, start:end], attention.value)
             self.process.call("backends.qnn.host.emulator:write_cache", self.path, layer, start, keys, values)
         self.position, self.held = end, source.held[:end]
 

@@ -41,16 +41,19 @@ def compare(phone_file: Path, twin_file: Path, soc: str, digests: Collection[str
         if info.soc != QcomChipset[soc]:
             raise CheckFailed(f"{name} was compiled for a SoC other than {soc}.")
         if not identical:
-            held = np.sort(hashes(blocks(context)))
+            held, packings = np.sort(hashes(blocks(context))), []
             for method, twin_segment in methods:
                 twin_context = twin.segment(twin_segment)
                 twin_info = open_context(twin_context)
                 if info.compiler != twin_info.compiler or info.graphs.get(method) != twin_info.graphs[method]:
                     raise CheckFailed(f"{name} does not have the graph, ports and encodings of {method}.")
                 weights = weight_hashes(twin_context)
-                if missing := count_missing(weights, held):
-                    raise CheckFailed(f"{name} lacks {missing * BLOCK:,} bytes of the weights of {method}.")
-                weight_bytes.append(len(weights) * BLOCK)
+                packings.append((count_missing(weights, held), len(weights), method))
+            # Each method has all the weights. By itself, one may pack a small matrix in a way that sharing rules out.
+            missing, count, method = min(packings)
+            if missing:
+                raise CheckFailed(f"{name} lacks {missing * BLOCK:,} bytes of the weights of {method}.")
+            weight_bytes.append(count * BLOCK)
         if digests is not None and hashlib.sha256(context).hexdigest() not in digests:
             raise CheckFailed(f"{name} is not as the compiler returned it.")
     return Twin(identical, len(callers), sum(weight_bytes) if all(weight_bytes) else 0, digests is not None)

@@ -1,16 +1,13 @@
 """Writes many sequences at once with an eager decoder, which costs little more than writing one."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from runtime.engines.engine import Script
 from runtime.model.decoder import Decoder
-from runtime.model.kv_cache import BufferCache
 from runtime.system.progress import track
-
-# Yields each token of a row. It is sent the model's choice, and may yield that or a token of its own, or end.
-Script = Generator[int, int, None]
 
 
 @torch.no_grad()
@@ -23,10 +20,10 @@ def write_batch(
     tokens = torch.zeros(len(scripts), length, dtype=torch.long)
     for row, (script, count) in enumerate(zip(scripts, prompts, strict=True)):
         tokens[row, forced - count : forced] = torch.tensor([next(script) for _ in range(count)])
-    caches, read = [BufferCache(length) for _ in decoder.layers], 0
+    state, read = decoder.new_state(length), 0
     running = dict(enumerate(scripts))
     for position in track(range(forced, length)):
-        hidden = decoder.hidden(tokens[:, read:position].to(device), read, caches, pads)
+        hidden = decoder.hidden(tokens[:, read:position].to(device), read, state, pads)
         chosen, read = choose(decoder.logits(hidden[:, -1])).tolist(), position
         for row, script in list(running.items()):
             try:

@@ -3,15 +3,19 @@
 import shutil
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.engines.engine import EagerEngine, Engine
-from runtime.model.decoder import Block, Decoder, View
-from runtime.model.kv_cache import BufferCache
+from runtime.engines.engine import Engine
+from runtime.engines.pytorch.eager import EagerEngine
+from runtime.model.block import Block
+from runtime.model.decoder import Decoder
+from runtime.model.kv_cache import KVCache
+from runtime.model.mixer import State
+from runtime.model.positions import PositionInputs
 from runtime.model.products import linear
 from runtime.system.errors import Refusal
 
@@ -24,7 +28,7 @@ def traced_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return F.linear(x, weight, bias)
 
 
-class LastingCache(BufferCache):
+class LastingCache(KVCache):
     """Never moves, since a CUDA graph holds its address. It starts as zeros, since masked entries are read too."""
 
     def allocate(self, like: Tensor) -> None:
@@ -46,10 +50,8 @@ class Slots(NamedTuple):
         return self.keys[:, :, : len(self.seen)].mT, self.values[:, :, : len(self.seen)]
 
 
-def enter(decoder: Decoder, tokens: Tensor, positions: Tensor, seen: Tensor) -> tuple[Tensor, list[View]]:
-    x, ages, window = decoder.embed(tokens), (positions[:, None] - seen)[None, None], decoder.config.window
-    masks = [torch.where(hidden, -torch.inf, 0.0) for hidden in [ages < 0, *([ages >= window] if window else [])]]
-    return x, [View(*(part.to(x.dtype) for part in view)) for view in decoder.look(positions[None], *masks)]
+def enter(decoder: Decoder, tokens: Tensor, positions: Tensor, seen: Tensor) -> tuple[Tensor, list[PositionInputs]]:
+    return decoder.embed(tokens), decoder.causal_positions(positions, seen)
 
 
 class CompiledEngine(EagerEngine):
@@ -62,7 +64,10 @@ class CompiledEngine(EagerEngine):
         if self.device.type == "cpu" and not shutil.which(torch._inductor.config.cpp.cxx[-1]):
             raise Refusal("--compile needs a C++ compiler. Install g++ or set CXX, or drop --compile.")
         self.label, self.draft_cost = f"compiled on {self.device}", 1.0  # each width of draft would need its own graph
-        self.caches = [LastingCache(self.context) for _ in decoder.layers]
+        if not all(isinstance(state, KVCache) for block in self.state for state in block.values()):
+            raise Refusal("--compile holds no state but attention's, and this model has another kind. Drop it.")
+        self.caches = [{name: LastingCache(self.context) for name in block} for block in self.state]
+        self.state = cast(list[dict[str, State]], self.caches)
         self.places = torch.arange(self.context, device=self.device)
         self.inputs = torch.zeros(2, dtype=torch.long, device=self.device)  # a decode step's token and position
         self.graph: torch.cuda.CUDAGraph | None = None
@@ -71,11 +76,11 @@ class CompiledEngine(EagerEngine):
 
     def through(self, tokens: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
         with torch._dynamo.config.patch(recompile_limit=VARIANTS):
-            x, views = self.enter(self.decoder, tokens.expand(self.copies, -1), positions, seen)
-            for block, windowed, cache in zip(
-                self.decoder.blocks, self.decoder.config.windowed, self.caches, strict=True
-            ):
-                x = self.block(block, x, views[windowed], Slots(cache.keys, cache.values, positions, seen))
+            x, kinds = self.enter(self.decoder, tokens.expand(self.copies, -1), positions, seen)
+            layers = zip(self.decoder.blocks, self.decoder.for_each_block(kinds), self.caches, strict=True)
+            for block, inputs, caches in layers:
+                slots = {name: Slots(cache.keys, cache.values, positions, seen) for name, cache in caches.items()}
+                x = self.block(block, x, inputs, slots)
             return self.leave(self.decoder, x)[0]
 
     def step(self) -> Tensor:
@@ -83,7 +88,7 @@ class CompiledEngine(EagerEngine):
 
     @torch.no_grad()
     def run(self, tokens: Sequence[int]) -> Tensor:
-        if not hasattr(self.caches[0], "keys"):
+        if not all(hasattr(cache, "keys") for block in self.caches for cache in block.values()):
             self.run_last(tokens[:1])  # the caches take their shapes from their first entries
         if len(tokens) > 1:
             ids, end = torch.tensor(tokens, device=self.device), self.position + len(tokens)

@@ -2,13 +2,14 @@
 
 import torch
 
-from runtime.engines.engine import EagerEngine
 from runtime.engines.execution import EXACT, Execution
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.engines.pytorch.packed import Packed, as_floats, pack
 from runtime.model.activations import are_rounded
 from runtime.model.decoder import Decoder
 from runtime.model.layers import dense_bytes, quantized_weights
 from runtime.system import ranks
+from runtime.system.marks import collective
 from runtime.system.progress import note
 
 
@@ -30,6 +31,7 @@ def load_onto(decoder: Decoder, device: torch.device, execution: Execution) -> N
         pack(decoder, device, torch.bfloat16 if gpu else torch.float32, convert=gpu or kernels == "packed")
 
 
+@collective
 def host_engine(decoder: Decoder, execution: Execution) -> EagerEngine:
     """The decoder is changed in place."""
     device, rounds = ranks.choose_device(execution.device), are_rounded(decoder)

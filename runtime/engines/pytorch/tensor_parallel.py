@@ -3,7 +3,6 @@
 A packed layout cannot be cut, so weights are cut before they are packed, and DTensor joins the ranks' results.
 """
 
-import math
 from dataclasses import replace
 
 import torch.nn.functional as F
@@ -14,9 +13,7 @@ from torch.distributed.tensor import DTensor, Partial
 from runtime.engines.pytorch.packed import TILE
 from runtime.model.decoder import Decoder
 from runtime.model.layers import Linear, frozen
-from runtime.system.errors import Refusal
-
-CHANNELS = 128  # MLP channels are dealt out this many at a time where they can be, which suits every kernel
+from runtime.system.marks import collective
 
 
 class Summed(nn.Module):
@@ -26,6 +23,7 @@ class Summed(nn.Module):
         super().__init__()
         self.part, self.mesh, self.padding = part, mesh, padding
 
+    @collective
     def forward(self, x: Tensor) -> Tensor:
         y = self.part(x)
         y = F.pad(y, self.padding) if self.padding else y
@@ -74,18 +72,9 @@ def by_inputs(layer: Linear, unit: int, mesh: DeviceMesh) -> nn.Module:
 
 def split(decoder: Decoder, mesh: DeviceMesh) -> None:
     """Keep only this rank's part. The decoder must have float activations."""
-    config = decoder.config
-    if mesh.size() > config.n_kv_heads:
-        raise Refusal(f"This model has {config.n_kv_heads} key-value heads to share out. Use at most that many ranks.")
-    queries = config.n_heads // config.n_kv_heads * config.head_dim  # channels that read one key-value head
-    channels = math.gcd(config.hidden_dim, CHANNELS)
-    while config.hidden_dim < channels * mesh.size():
-        channels //= 2
-    for block in decoder.blocks:
-        attention, mlp = block.self_attn, block.mlp
-        readers = {attention.q_proj: queries, attention.k_proj: config.head_dim, attention.v_proj: config.head_dim}
-        for layer, unit in (readers | {mlp.gate_proj: channels, mlp.up_proj: channels}).items():
-            keep(layer, share(layer.shape[0], unit, mesh))
-        attention.add_module("o_proj", by_inputs(attention.o_proj, queries, mesh))
-        mlp.add_module("down_proj", by_inputs(mlp.down_proj, channels, mesh))
+    for mixer in decoder.all_mixers:
+        units = mixer.parallel_units(mesh.size())
+        for name, reader in zip(mixer.reader_names, mixer.readers, strict=True):
+            keep(reader, share(reader.shape[0], units[name], mesh))
+        mixer.add_module(mixer.writer_name, by_inputs(mixer.writer, units[mixer.writer_name], mesh))
     decoder.add_module("lm_head", by_outputs(decoder.lm_head, mesh))

@@ -14,14 +14,14 @@ from backends.qnn.constants import per_tensor
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.host.process import QnnProcess
 from backends.qnn.lower import Compiler, build_program, compile_program
-from backends.qnn.program import Program
+from backends.qnn.methods import Methods
 from backends.qnn.visitors import VISITORS
 from eval.metrics import divergence
 from export.pipeline import export
 from export.recipe.options import Recipe
 from runtime.checkpoint.load import load_model
 from runtime.decoding.loop import generate
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.quantized.taps import Encoding
 from runtime.system.errors import Refusal
 
@@ -121,7 +121,7 @@ def test_the_visitor_is_torch_index_put(compiler, child, tmp_path_factory, data)
     ports += [] if constant else [Tensor("positions", (len(places),), plain=kind)]
     graph, path = lowered(put, ports, root), tmp_path_factory.mktemp("put") / "put.pte"
     assert sum(op.kind == "ScatterElements" for op in graph.ops) == 1
-    compiler.compile(Program({"forward": graph}, {}, [range(1)]), "SM8650", path)
+    compiler.compile(Methods({"forward": graph}, {}, [range(1)]), "SM8650", path)
     inputs = [tensor.numpy().astype(port.dtype) for tensor, port in zip((x, values, positions), ports, strict=False)]
     assert child.call("stock_runner:execute", path, inputs).tolist() == put(root, x, values).tolist()
 

@@ -10,17 +10,15 @@ from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import tiny
-from backends.qnn import lower, visitors
+from backends.qnn import build, visitors
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import Compiler, build_program, compile_program
 from backends.qnn.probe import first_divergence
+from backends.qnn.script import concat_script, emulator_runs
 from backends.qnn.socs import SOCS, find_soc
-from backends.script import concat_script, script_text
 from export.calibration.samples import gather
-from export.checks.program import verify
-from export.lowering import emulator_runs
+from export.checks.program import script_text, verify
 from export.quantize.activations import quantize_activations
-from export.recipe.options import Recipe
 from runtime.checkpoint.load import load_model
 from runtime.model.activations import spikes
 from runtime.quantized.weights import QuantizedWeight
@@ -44,7 +42,7 @@ def verified(tmp_path_factory):
     def run(model, program):
         compiler.compile(program, "SM8650", path := tmp_path_factory.mktemp("verified") / "test.pte")
         with QnnEngine(path) as engine:
-            return verify(model, emulator_runs(model, engine), script(model)[0], path.name)
+            return verify(model, emulator_runs(model.decoder, engine), script(model)[0], path.name)
 
     with Compiler() as compiler:
         yield run
@@ -100,10 +98,10 @@ def test_other_grids_match_eager(checkpoint, verified, options):
 
 
 def test_a_spiking_channel_takes_the_side_path(checkpoint, verified):
-    model, recipe = tiny.quantized(checkpoint, group_size=32), Recipe(kv_bits=16)
+    model, options = tiny.quantized(checkpoint, group_size=32), tiny.settings(kv_bits=16)
     gate = model.decoder.layers[1].mlp.gate_proj
     gate.bias[5] = 60.0
-    quantize_activations(model, gather(model, recipe, [], 0), recipe)
+    quantize_activations(model, gather(model, options.calibration, [], 0), options.target)
     assert [5 in channels for channels in spikes(model.decoder)] == [False, True]
     assert max(verified(model, build_program(model, CHUNK)).kl.values()) < 0.002
 
@@ -194,7 +192,7 @@ def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
 
 
 def test_attention_head_by_head_matches_eager(model, verified, monkeypatch):
-    monkeypatch.setattr(lower, "BATCHED_SCORES", 0)
+    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
     program = build_program(model, CHUNK)
     assert [sum(op.kind == "Softmax" for op in graph.ops) for graph in program.graphs.values()] == [2, 8]
     assert max(verified(model, program).kl.values()) < 0.002

@@ -14,7 +14,6 @@ from backends.qnn.host.engine import QnnEngine
 from backends.qnn.socs import find_soc
 from backends.qnn.target import QnnTarget
 from export import llama
-from export.recipe.options import Recipe
 from export.weights.plan import base_plan
 from runtime.model.config import parse_config
 from runtime.model.decoder import Decoder
@@ -53,7 +52,7 @@ def test_an_8b_model_is_predicted_from_its_shape():
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
     with torch.device("meta"):
         decoder = Decoder(parse_config({"model_type": "llama", "vocab_size": 128256, **shape}), 1024)
-    sizes = shards.layer_sizes(decoder, base_plan(decoder, Recipe()))
+    sizes = shards.layer_sizes(decoder, base_plan(decoder, tiny.settings().grids))
     assert 4.54e9 < sum(sizes) < 4.54e9 * 1.05 and len(shards.choose_shards(sizes)) == 3
     with pytest.raises(Refusal, match="--shards 3 or more"):
         shards.choose_shards(sizes, 2)

@@ -13,7 +13,7 @@ from export import llama
 from runtime import bundle
 from runtime.checkpoint.load import load_model
 from runtime.decoding.loop import generate
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.engines.runnable import Runnable
 
 MODELS = {
@@ -83,7 +83,7 @@ def test_a_command_of_executorch_gives_a_bundle_that_the_stock_runner_runs(tmp_p
     status, table, _ = command(llama, "--model", source, "-o", out, *flags.split())
     assert status == 0 and "model.pte on this CPU" in table and "TextLLMRunner" in table
     manifest, stored = bundle.read_manifest(out), load_model(str(out / "quantized"), 64)
-    assert XnnpackTarget().lower(stored, tmp_path, True)["ops_sha256"] == manifest.target.ops_sha256
+    assert XnnpackTarget().lower(stored, tmp_path, True).ops_sha256 == manifest.target.ops_sha256
     assert stored.decoder.lm_head.dynamic
 
     plan = deserialize_pte_binary((out / "model.pte").read_bytes()).program.execution_plan[0]

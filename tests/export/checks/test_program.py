@@ -9,15 +9,18 @@ import tiny
 from backends.qnn import target as qnn_target
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import Compiler, build_program
+from backends.qnn.script import concat_script, emulator_runs, inplace_script
 from backends.qnn.socs import find_soc
-from backends.script import concat_script, forward_script, inplace_script, script_text
 from backends.xnnpack import lower as xnnpack_lower
+from backends.xnnpack.script import forward_script
 from backends.xnnpack.target import XnnpackTarget
 from export import api, llama
-from export.checks.program import verify, worst_stretch
-from export.lowering import compile_files, emulator_runs, verify_files
-from runtime.engines.engine import EagerEngine
+from export.checks.program import script_text, verify, worst_stretch
+from export.lowering import verify_program
+from runtime import bundle
 from runtime.engines.pte.text_runner import FORWARD, FORWARD_FROM
+from runtime.engines.pytorch.eager import EagerEngine
+from runtime.model.attention import Attention
 from runtime.model.model import fork
 from runtime.records.verification import Verification
 
@@ -61,13 +64,15 @@ def stick_xnnpack_rope(monkeypatch, first, methods=(FORWARD, FORWARD_FROM)):
 
 
 def verified_on_cpu(model, folder, built=None):
-    facts = compile_files(built or model, XnnpackTarget(), folder, True)
-    return verify_files(model, XnnpackTarget(), folder, "xnnpack", None, facts)
+    program = XnnpackTarget().lower(built or model, folder, True)
+    return verify_program(model, XnnpackTarget(), folder, program, None)
 
 
 def with_window(model, window):
     decoder = fork(model.decoder)
     decoder.config = replace(decoder.config, window=window)
+    for attention in decoder.mixers(Attention):
+        attention.config = replace(attention.config, window=attention.config.window and window)
     return replace(model, decoder=decoder)
 
 
@@ -129,16 +134,17 @@ def test_a_window_that_is_off_by_one_is_caught_on_qnn(windowed, compiler, tmp_pa
     model = tiny.quantized(windowed, 128)
     compiler.compile(build_program(with_window(model, window), chunk), "SM8650", tmp_path / "test.pte")
     with QnnEngine(tmp_path / "test.pte") as engine:
-        runs = emulator_runs(model, engine)
+        runs = emulator_runs(model.decoder, engine)
         found = verify(model, runs, script_text(model.tokenizer, 128, runs[0].calls), "test.pte")
     assert found.mismatches() == [] and f"position 127 {fault}" in found.failures()[0]
 
 
 def test_a_damaged_xnnpack_file_is_a_failure_and_not_an_error(windowed_for_cpu, tmp_path):
-    facts, path = compile_files(windowed_for_cpu, XnnpackTarget(), tmp_path, True), tmp_path / "model.pte"
+    program, path = XnnpackTarget().lower(windowed_for_cpu, tmp_path, True), tmp_path / "model.pte"
     path.write_bytes(path.read_bytes()[:1000])
-    for known, cause in ((facts, "changed after it was compiled"), (None, "could not be run")):
-        assert cause in verify_files(windowed_for_cpu, XnnpackTarget(), tmp_path, "xnnpack", None, known).failures()[0]
+    written_so = replace(program, pte_sha256=bundle.sha256(path))
+    for known, cause in ((program, "changed after it was compiled"), (written_so, "could not be run")):
+        assert cause in verify_program(windowed_for_cpu, XnnpackTarget(), tmp_path, known, None).failures()[0]
 
 
 def test_a_few_bad_tokens_are_not_averaged_away():
@@ -155,7 +161,7 @@ def test_the_calls_do_not_grow_with_the_context_and_the_text_does_not_repeat(lon
 
 
 def test_eager_mode_reads_a_long_text_in_pieces_of_bounded_size(long_checkpoint, monkeypatch):
-    monkeypatch.setattr("runtime.engines.engine.SCORES", 4 * 256 * 10)
+    monkeypatch.setattr("runtime.engines.pytorch.eager.SCORES", 4 * 256 * 10)
     decoder, tokens = api.load(long_checkpoint, 256).decoder, tiny.random_tokens(256)
     pieces = [states for _, states in EagerEngine(decoder).hidden_states(tokens.tolist())]
     assert max(map(len, pieces)) == 10

@@ -9,8 +9,8 @@ from backends.qnn import visitors
 from export import api, llama
 from export.checks.rehearsal import rehearse, stand_in
 from export.weights.plan import base_plan
-from runtime.model.decoder import Norm
 from runtime.model.layers import weighted
+from runtime.model.norm import RMSNorm
 from runtime.quantized.taps import encodings
 from runtime.system.errors import Refusal
 
@@ -24,39 +24,39 @@ def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, com
 
 def test_narrow_heads_at_a_long_context_need_a_short_prefill(tmp_path):
     model = api.load(tiny.write_checkpoint(tmp_path, max_position_embeddings=2**14), 2**14)
-    grids = base_plan(model.decoder, api.Recipe())
+    grids = base_plan(model.decoder, tiny.settings().grids)
     with pytest.raises(Refusal, match="--prefill_len 32"):
-        rehearse(model, grids, api.Recipe().target)
-    rehearse(model, grids, api.Recipe(prefill_len=32).target)
+        rehearse(model, grids, tiny.settings().target)
+    rehearse(model, grids, tiny.settings(prefill_len=32).target)
 
 
 @pytest.mark.parametrize("mode", ["16a4w", "8da4w"])
 def test_it_leaves_the_model_alone_and_the_lowering_nothing_to_trace(checkpoint, monkeypatch, mode):
     monkeypatch.setattr(trace, "TRACES", {})
-    model, recipe = api.load(checkpoint, 64), api.Recipe(quantization_mode=mode, effort="none")
+    model, options = api.load(checkpoint, 64), tiny.settings(quantization_mode=mode, effort="none")
     tokens = tiny.random_tokens(1, 8)
     logits = model.decoder(tokens)
-    rehearse(model, base_plan(model.decoder, recipe), recipe.target)
+    rehearse(model, base_plan(model.decoder, options.grids), options.target)
     assert not model.is_quantized and not encodings(model.decoder) and torch.equal(model.decoder(tokens), logits)
 
     rehearsed = set(trace.TRACES)
-    recipe.target.build(tiny.quantized(checkpoint, quantization_mode=mode, effort="none"))
+    options.target.build(tiny.quantized(checkpoint, quantization_mode=mode, effort="none"))
     assert rehearsed and set(trace.TRACES) == rehearsed
 
 
 def test_it_takes_no_memory_for_weights(checkpoint):
     """The MLP is declared so wide that no machine could hold it."""
-    model, recipe = api.load(checkpoint, 64), api.Recipe(quantization_mode="8da4w")
+    model, options = api.load(checkpoint, 64), tiny.settings(quantization_mode="8da4w")
     for name, layer in weighted(model.decoder).items():
         if ".mlp." in name:
             layer.shape, layer.bias = tuple(2**34 if size == 128 else size for size in layer.shape), None
-    graph = recipe.target.build(stand_in(model, base_plan(model.decoder, recipe)))
+    graph = options.target.build(stand_in(model, base_plan(model.decoder, options.grids)))
     assert max(op.output.shape[-1] for op in graph.ops) == 2**34
 
 
 def test_parts_that_differ_in_a_setting_or_a_shape_share_no_trace():
     def width_and_eps(width, eps):
-        program = trace.trace(Norm(width, eps), Norm.__call__, [torch.empty(1, width, device="meta")])
+        program = trace.trace(RMSNorm(width, eps), RMSNorm.__call__, [torch.empty(1, width, device="meta")])
         (norm,) = (node for node in program.graph.nodes if node.target == torch.ops.aten.rms_norm.default)
         return norm.meta["val"].shape[1], norm.args[-1]
 

@@ -13,10 +13,11 @@ from pytorch_tokenizers import CppHFTokenizer
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import tiny
+from backends.qnn.stock_runner import WITHOUT_WINDOW_MASK
 from eval.text import BUILT_IN
 from export import llama
 from export.checks import phone_tokenizer
-from export.checks.tokenizer import ship_for, ship_tokenizer
+from export.checks.tokenizer import ship_tokenizer
 from runtime.checkpoint.load import load_model
 from runtime.records.phone_text import PhoneText
 from runtime.system.child import Child
@@ -165,7 +166,7 @@ def qualcomm_stops(library, name):
 def test_the_phone_reads_writes_and_stops_as_the_source_does(pieces, tmp_path, family, version, text_runner):
     core, opening, closing = family(pieces)
     tokenizer = write_source(tmp_path / "source", core, opening, closing)
-    shipped = ship_for(tokenizer, tmp_path / "out", text_runner, window_mask=False)
+    shipped = ship_tokenizer(tokenizer, tmp_path / "out", None if text_runner else WITHOUT_WINDOW_MASK)
     assert shipped.gaps() == [] and shipped.tokenizer_file == "tokenizer.json"
 
     library, rng = native(tmp_path / "out" / "tokenizer.json"), random.Random(0)
@@ -191,7 +192,7 @@ def test_the_phone_reads_writes_and_stops_as_the_source_does(pieces, tmp_path, f
 def test_a_runner_that_always_asks_for_bos_can_be_given_the_checked_chat(pieces, tmp_path, family, adds_bos):
     core, *markers = family(pieces)
     tokenizer = write_source(tmp_path / "source", core, "", markers[1])
-    assert ship_for(tokenizer, tmp_path / "out", False, False).runner_adds_bos == adds_bos
+    assert ship_tokenizer(tokenizer, tmp_path / "out", WITHOUT_WINDOW_MASK).runner_adds_bos == adds_bos
     chat = tokenizer.render_chat([{"role": "user", "content": "Hi"}])
     prompt = chat.removeprefix("<s>") if adds_bos else chat
     ids = native(tmp_path / "out" / "tokenizer.json").encode(prompt, 1, 0)
@@ -201,7 +202,7 @@ def test_a_runner_that_always_asks_for_bos_can_be_given_the_checked_chat(pieces,
 @pytest.mark.parametrize(("context", "version"), [(64, "gemma3"), (12, "llama3")])
 def test_a_window_shorter_than_the_context_gets_the_version_that_passes_its_mask(tmp_path, context, version):
     model = load_model(str(tiny.write_checkpoint(tmp_path / "model", "mistral", sliding_window=12)), context)
-    shipped = ship_tokenizer(model, tmp_path, text_runner=False)
+    shipped = ship_tokenizer(model.tokenizer, tmp_path, tiny.settings().target.runner_settings(model.decoder))
     assert (shipped.runner_version, shipped.android_module, shipped.gaps()) == (version, version == "llama3", [])
     name = {"gemma3": "<end_of_turn>", "llama3": "<|eot_id|>"}[version]
     assert qualcomm_stops(native(tmp_path / "tokenizer.json"), name) == set(shipped.runner_stop_tokens) == {0, 3}
@@ -213,7 +214,7 @@ def test_a_token_without_a_row_is_not_shipped(pieces, tmp_path):
     rows = core.get_vocab_size()
     core.add_special_tokens(["<image_soft_token>"])
     tokenizer = replace(write_source(tmp_path / "source", core, *markers), rows=rows)
-    assert ship_for(tokenizer, tmp_path / "out", True, False).gaps() == []
+    assert ship_tokenizer(tokenizer, tmp_path / "out", None).gaps() == []
     assert native(tmp_path / "out" / "tokenizer.json").vocab_size() == rows
 
 
@@ -228,14 +229,16 @@ def test_a_token_without_a_row_is_not_shipped(pieces, tmp_path):
 def test_the_proof_finds_a_wrong_file(tmp_path, monkeypatch, part, fault, gap):
     core, *markers = qwen(None)
     monkeypatch.setattr(phone_tokenizer, part, fault)
-    (found,) = ship_for(write_source(tmp_path / "source", core, *markers), tmp_path / "out", False, False).gaps()
+    (found,) = ship_tokenizer(
+        write_source(tmp_path / "source", core, *markers), tmp_path / "out", WITHOUT_WINDOW_MASK
+    ).gaps()
     assert gap in found
 
 
 def test_a_tokenizer_that_the_phone_cannot_load_is_a_gap(tmp_path):
     core, *markers = smollm_2(None)
     core.normalizer = normalizers.Lowercase()
-    (gap,) = ship_for(write_source(tmp_path / "source", core, *markers), tmp_path / "out", True, False).gaps()
+    (gap,) = ship_tokenizer(write_source(tmp_path / "source", core, *markers), tmp_path / "out", None).gaps()
     assert "cannot load" in gap
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import tiny
-from backends.ir.bands import bands
 from eval.metrics import divergence, score
 from export import api, llama
 from export.calibration.self_written import write_samples
@@ -15,10 +14,11 @@ from export.quantize import observers
 from export.recipe.modes import EFFORTS
 from export.solvers import hqq, rtn
 from export.weights import distillation, fisher, layerwise, mixed_precision
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.activations import clear
 from runtime.model.layers import frozen, quantized_weights, weighted
 from runtime.model.model import fork
+from runtime.quantized.bands import bands
 from runtime.quantized.taps import Role, taps
 from runtime.quantized.weights import Grid
 from runtime.system.errors import CheckFailed
@@ -230,10 +230,10 @@ def test_mixed_precision_spends_its_bytes_where_they_gain_most(trial, kl, monkey
 
 @pytest.mark.parametrize("costliest", ["layers.0.mlp.up_proj", "layers.1.self_attn.o_proj"])
 def test_the_layer_that_costs_most_is_promoted_first(trial, costliest):
-    decoder, recipe = trial.model.decoder, api.Recipe(quantization_mode="int4")
+    decoder, grids = trial.model.decoder, tiny.settings(quantization_mode="int4").grids
     probes = {name: layer.matrix() for name, layer in weighted(decoder).items()}
     losses = dict.fromkeys(probes, 0.01) | {costliest: 1.0}
-    first, second, *_ = mixed_precision.promotions(decoder, dict.fromkeys(probes, Grid(4)), losses, probes, recipe)
+    first, second, *_ = mixed_precision.promotions(decoder, dict.fromkeys(probes, Grid(4)), losses, probes, grids)
     assert first.layers == second.layers == [costliest] and (first.grid, second.grid) == (Grid(4, 32), Grid(8))
 
 

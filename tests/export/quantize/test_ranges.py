@@ -8,9 +8,9 @@ from export import api
 from export.calibration.samples import Calibration
 from export.quantize import observers
 from export.quantize.activations import quantize_activations
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.hooks import watching
-from runtime.model.kv_cache import BufferCache
+from runtime.model.kv_cache import KVCache
 from runtime.quantized.taps import Tap
 
 READ, CONTEXT = 64, 2048
@@ -23,9 +23,9 @@ def source(tmp_path_factory):
 
 def test_the_made_up_past_is_what_a_first_layer_would_have_cached(source):
     decoder, tokens = api.load(source, CONTEXT).decoder, tiny.random_tokens(1, READ)
-    read, whole = BufferCache(READ), BufferCache(CONTEXT)
-    decoder(tokens, 0, [read])
-    decoder(torch.cat([tokens[:, :1], tokens[:, 1:].repeat(1, CONTEXT)], 1)[:, :CONTEXT], 0, [whole])
+    read, whole = KVCache(READ), KVCache(CONTEXT)
+    decoder(tokens, 0, [{"self_attn": read}])
+    decoder(torch.cat([tokens[:, :1], tokens[:, 1:].repeat(1, CONTEXT)], 1)[:, :CONTEXT], 0, [{"self_attn": whole}])
     repeated = observers.RepeatedCache(read, CONTEXT, decoder.config.rope, CONTEXT, Tap())
     keys, values = repeated.extend(read.keys[:, :, :0].mT, read.values[:, :, :0])
     assert torch.allclose(keys.mT, whole.keys, atol=2e-3) and torch.allclose(values, whole.values, atol=1e-5)
@@ -50,7 +50,9 @@ def test_attention_scores_grow_no_faster_than_the_context(source):
         model, sizes = api.load(source, context), []
         samples = tiny.random_tokens(16, 128)
         with watching({model.decoder.layers[0].self_attn.attend.scores: lambda x: sizes.append(x.numel())}):
-            quantize_activations(model, Calibration(samples, samples, samples, "the model"), api.Recipe(kv_bits=8))
+            quantize_activations(
+                model, Calibration(samples, samples, samples, "the model"), tiny.settings(kv_bits=8).target
+            )
         return sum(sizes)
 
     assert scores(8192) < 2 * scores(4096)

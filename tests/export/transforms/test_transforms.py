@@ -5,18 +5,20 @@ import tiny
 from eval.metrics import divergence
 from export import transforms
 from export.solvers import rtn
-from export.transforms.balance import balance_columns, balance_values
+from export.transforms.balance import balance_hidden_channels, balance_readers
 from export.transforms.keys import scale_keys
-from export.transforms.norms import fold_norms
+from export.transforms.norms import fold_norm
+from export.transforms.values import balance_values
 from runtime.checkpoint.load import load_model
 from runtime.model.layers import weighted
 from runtime.quantized.taps import Encoding
 from runtime.quantized.weights import Grid
 
 TRANSFORMS = {
-    "fold norms": fold_norms,
+    "fold norms": lambda block: list(map(fold_norm, block.branches)),
     "balance values": lambda block: balance_values(block.self_attn, torch.linalg.qr(torch.randn(2, 32, 32)).Q),
-    "balance columns": balance_columns,
+    "balance readers": lambda block: list(map(balance_readers, block.branches)),
+    "balance the MLP": lambda block: balance_hidden_channels(block.mlp),
     "balance keys": lambda block: scale_keys(block.self_attn, (torch.rand(2, 16) + 0.1).repeat(1, 2)),
 }
 
@@ -56,7 +58,7 @@ def test_the_rotation_lays_the_sink_flat(checkpoint):
 def test_the_norms_must_be_folded_for_the_rotation_to_keep_the_logits(tied, monkeypatch):
     source, tokens = load_model(tied, 64).decoder, tiny.random_tokens(2, 64)
     folded = (tiny.transformed(source)[0](tokens) - source(tokens)).abs().max()
-    monkeypatch.setattr(transforms, "fold_norms", lambda _block: None)
+    monkeypatch.setattr(transforms, "fold_norm", lambda _branch: None)
     assert folded < 0.001 * (tiny.transformed(source)[0](tokens) - source(tokens)).abs().max()
 
 
@@ -102,7 +104,8 @@ def test_the_values_rotation_spreads_outliers(source, monkeypatch):
     for block in source.layers:
         plant_outliers(block.self_attn.o_proj)
     rotated = rounding_kl(source, "o_proj")
-    switch_off_choice(monkeypatch, lambda choices: choices | {"values": torch.eye(32).expand_as(choices["values"])})
+    unrotated = {f"values.{index}.self_attn": torch.eye(32).expand(2, -1, -1) for index in (0, 1)}
+    switch_off_choice(monkeypatch, lambda choices: choices | unrotated)
     assert rotated < 0.7 * rounding_kl(source, "o_proj")
 
 
@@ -122,7 +125,7 @@ def test_balanced_columns_undo_uneven_mlp_channels(source, monkeypatch):
         block.mlp.up_proj.weight /= sizes[:, None]
         block.mlp.down_proj.weight *= sizes
     balanced = rounding_kl(source, "down_proj")
-    monkeypatch.setattr(transforms, "balance_columns", lambda _block: None)
+    monkeypatch.setattr(transforms, "balance_hidden_channels", lambda _mlp: None)
     assert balanced < 0.3 * rounding_kl(source, "down_proj")
 
 
@@ -139,7 +142,7 @@ def test_balanced_columns_move_uneven_gains_back_into_the_norms(source, monkeypa
         block.input_layernorm.weight *= sizes
         block.post_attention_layernorm.weight *= sizes
     balanced = rounding_kl(source, name)
-    monkeypatch.setattr(transforms, "balance_columns", lambda _block: None)
+    monkeypatch.setattr(transforms, "balance_readers", lambda _branch: None)
     monkeypatch.setattr(transforms, "column_sizes", lambda _matrices: torch.ones(64))
     assert balanced < 0.3 * rounding_kl(source, name)
 

@@ -80,7 +80,11 @@ def test_any_odd_value_in_a_config_is_refused_or_gives_finite_tables(checkpoint,
         with contextlib.suppress(Refusal):
             config = parse_config(base | change)
             assert all(table.isfinite().all() for table in config.rope.tables(64)), change
-            assert config.n_kv_heads > 0 and config.norm_eps > 0 and 0 < config.attention_scale < 2, change
+            assert (
+                config.blocks[0].branches[0].mixer.n_kv_heads > 0
+                and config.norm_eps > 0
+                and 0 < config.attention_scale < 2
+            ), change
 
 
 def test_a_config_with_a_bom_is_read(folder):

@@ -139,12 +139,12 @@ def test_a_fake_checkpoint_can_be_calibrated_again_or_compressed(checkpoint, tmp
     assert torch.equal(api.load(packed).decoder(tokens), model.decoder(tokens))
 
 
-@pytest.mark.parametrize(("name", "static", "context"), [("format-1", True, 32), ("format-1-xnnpack", False, 32)])
-def test_format_version_1_still_opens(name, static, context):
+@pytest.mark.parametrize("name", ["format-1", "format-1-xnnpack", "format-2", "format-2-xnnpack"])
+def test_every_format_still_opens(name):
     """Bundles stored when their format was fixed. Never write one again: add another beside it."""
     folder = FIXTURES / name
     expected, model = load_file(FIXTURES / f"{name}.safetensors"), api.load(folder / "quantized")
-    assert (model.decoder.layers[0].mlp.spikes is not None) == static and model.decoder.context == context
+    assert (model.decoder.layers[0].mlp.spikes is not None) == (name == "format-1") and model.decoder.context == 32
     torch.testing.assert_close(model.decoder(expected["tokens"]), expected["logits"], atol=0.05, rtol=0)
     assert sum(weight.codes.long().sum() for weight in quantized_weights(model.decoder).values()) == expected["codes"]
     with Runnable(str(folder)).start() as engine:

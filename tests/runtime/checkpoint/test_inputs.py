@@ -15,6 +15,7 @@ import tiny
 from eval.text import BUILT_IN
 from export import api
 from export import llama as cli
+from export.recipe.settings import Settings
 from runtime.checkpoint.meta import rope_factor
 from runtime.tokenizer.single_file import load_tokenizer_file
 
@@ -199,5 +200,5 @@ def test_executorchs_other_flags():
     recipe = cli.recipe_from(cli.parser().parse(typed.split()))
     assert (recipe.max_seq_len, recipe.prefill_len, recipe.embedding_bits) == (512, 64, 4)
     both = cli.recipe_from(cli.parser().parse(["--max_seq_length", "512", "--max_context_length", "512"]))
-    assert both.target.chunk(both.max_seq_len) == 128
+    assert Settings.of(both).quantize.target.chunk(both.max_seq_len) == 128
     assert cli.recipe_from(cli.parser().parse(["--model", "a/b", "--revision", "v1"])).model == "a/b@v1"

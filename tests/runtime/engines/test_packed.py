@@ -21,8 +21,9 @@ from export.solvers import rtn
 from runtime import generate as generate_cli
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
-from runtime.engines.engine import EagerEngine, Engine
+from runtime.engines.engine import Engine
 from runtime.engines.execution import Execution
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.engines.pytorch.host import host_engine
 from runtime.engines.pytorch.packed import Packed, kernel_for
 from runtime.model.layers import densify, weighted

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+from backends.qnn.parts import ConcatCache
 from runtime.checkpoint.load import load_model
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.activations import set_spikes
-from runtime.model.kv_cache import ConcatCache
 from runtime.system.errors import Refusal
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -53,8 +53,8 @@ def test_cached_pieces_give_the_logits_of_the_whole_sequence(decoder, cuts):
 def test_concat_cache_gives_the_logits_of_the_whole_sequence(decoder):
     tokens = tiny.random_tokens(1, 20)
     first = [ConcatCache(torch.empty(1, 2, 32, 0), torch.empty(1, 2, 0, 32)) for _ in decoder.layers]
-    decoder(tokens[:, :15], 0, first)
-    rest = decoder(tokens[:, 15:], 15, [ConcatCache(*cache.new) for cache in first])
+    decoder(tokens[:, :15], 0, [{"self_attn": cache} for cache in first])
+    rest = decoder(tokens[:, 15:], 15, [{"self_attn": ConcatCache(*cache.new)} for cache in first])
     torch.testing.assert_close(rest, decoder(tokens)[:, 15:], atol=1e-4, rtol=0)
 
 

@@ -49,7 +49,7 @@ def test_float_logits_are_those_of_transformers_before_and_after_the_transforms(
     torch.testing.assert_close(decoder(TOKENS), expected, atol=1e-4, rtol=0)
     decoder, done = tiny.transformed(decoder)
     torch.testing.assert_close(decoder(TOKENS), expected, atol=3e-4, rtol=0)
-    assert any("skipped" in step for step in done) == decoder.config.family.out_norms
+    assert ("rotated the residual stream" not in done) == decoder.config.family.out_norms
 
 
 def test_the_program_matches_eager_and_transformers_reads_the_checkpoint(folder, tmp_path):

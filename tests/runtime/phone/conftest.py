@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-import tiny
-
 ROOT = Path(__file__).parents[3]
 
 
@@ -16,9 +14,3 @@ def runner(tmp_path_factory):
     subprocess.run([*cmake, "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"], check=True)
     subprocess.run([*cmake, "--build", folder], check=True)
     return folder / "halfbyte_runner"
-
-
-@pytest.fixture(scope="session")
-def echo_bundle(tmp_path_factory):
-    """The folder of a QNN bundle whose greedy tokens win by clear margins."""
-    return tiny.write_echo_bundle(tmp_path_factory.mktemp("echo"), prefill_len=64)

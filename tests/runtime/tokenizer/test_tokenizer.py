@@ -9,11 +9,12 @@ import transformers
 from tokenizers import pre_tokenizers
 
 import tiny
+from backends.qnn.stock_runner import WITHOUT_WINDOW_MASK
 from eval.answers import check_answers
 from export.calibration.self_written import write_samples
 from export.checks.tokenizer import ship_tokenizer
 from runtime.checkpoint.load import load_model
-from runtime.engines.engine import EagerEngine
+from runtime.engines.pytorch.eager import EagerEngine
 from runtime.system.errors import Refusal
 from runtime.tokenizer import chat_template
 from runtime.tokenizer.tokenizer import load_tokenizer
@@ -150,4 +151,4 @@ def test_a_template_that_demands_a_system_message_gets_one(checkpoint, tmp_path)
     model.tokenizer.check_template()
     assert model.tokenizer.decode(write_samples(model, 2, 16, seed=0)[1].tolist()).startswith("system\n")
     assert check_answers(model, EagerEngine(model.decoder)).answers
-    assert ship_tokenizer(model, tmp_path, text_runner=False).gaps() == []
+    assert ship_tokenizer(model.tokenizer, tmp_path, WITHOUT_WINDOW_MASK).gaps() == []

@@ -1,13 +1,13 @@
-"""Everything that goes into a QNN `.pte`, as plain data. The phone's file and the emulator's come from one of these."""
+"""Everything that goes into a QNN `.pte`, as plain data. Both of a bundle's files come from one of these."""
 
 from dataclasses import dataclass
 
 from backends.ir.graph import Graph, fingerprint
-from backends.target import Constant
+from backends.runners import Constant
 
 
 @dataclass(frozen=True)
-class Program:
+class Methods:
     graphs: dict[str, Graph]
     constants: dict[str, Constant]
     shards: list[range]  # the layers in each HTP context

@@ -1,0 +1,40 @@
+"""Any phone's CPU, through XNNPACK: what the catalog knows of it. This imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from backends.catalog import Backend, Scheme, TargetOptions
+from runtime.records.program import Program, Rows
+from runtime.system.errors import Refusal
+
+if TYPE_CHECKING:
+    from backends.target import Target
+    from runtime.engines.engine import Engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class XnnpackProgram(Program):
+    def rows(self) -> Rows:
+        yield "The app must ship", f"XNNPACK and the LLM kernels, and ExecuTorch {self.executorch_version}"
+
+
+class Xnnpack(Backend):
+    title = "XNNPACK"
+    schemes = Scheme("8da4w", 4, "xnnpack", group_size=32, rare_share=7 / 8), Scheme("8da8w", 8, "xnnpack")
+    static_ranges = False
+    program = XnnpackProgram
+
+    def check(self, options: TargetOptions) -> None:
+        if options.kv_bits or options.shards or options.kv_cache == "concat":
+            raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
+
+    def target(self, options: TargetOptions) -> "Target":
+        from backends.xnnpack.target import XnnpackTarget
+
+        return XnnpackTarget()
+
+    def engine(self, path: Path) -> "Engine":
+        from backends.xnnpack.engine import XnnpackEngine
+
+        return XnnpackEngine(path)

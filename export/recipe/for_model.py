@@ -1,0 +1,59 @@
+"""Fills in a recipe from the model that it is for, and refuses the options that would do nothing to that model."""
+
+from dataclasses import replace
+
+from backends.catalog import BACKENDS, find_backend
+from export.recipe import idle_options
+from export.recipe.modes import DEFAULT_SOLVER, SCHEMES, parse_mode, scheme_name
+from export.recipe.options import Recipe
+from runtime.model import activations
+from runtime.model.layers import quantized_weights
+from runtime.model.model import Model
+from runtime.system.errors import Refusal
+
+
+def own_scheme(model: Model, backend: str | None) -> str:
+    """A quantized model's scheme, or its like for the backend that was asked for."""
+    history, decoder = model.history, model.decoder
+    if history.scheme and backend in (None, SCHEMES[history.scheme].backend):
+        return history.scheme
+    if backend is None:
+        # Format 1 does not store the scheme, but its activations show the backend. Another tool's go to the first.
+        weights_only = history.recipe and not activations.are_rounded(decoder)
+        alike = (name for name in BACKENDS if find_backend(name).static_ranges != decoder.lm_head.dynamic)
+        backend = None if weights_only else next(alike)
+    return scheme_name(backend, *weight_kind(model))
+
+
+def weight_kind(model: Model) -> tuple[int, bool]:
+    """The bits that the model was solved for, and whether its codes are floats."""
+    if model.history.mode:
+        scheme = SCHEMES[parse_mode(model.history.mode)[0]]
+        return scheme.bits, scheme.floating
+    grids = [weight.grid for weight in quantized_weights(model.decoder.layers).values()]
+    return min(((max(grid.bits, 4), grid.floating) for grid in grids), default=(8, False))
+
+
+def resolve(recipe: Recipe, model: Model) -> Recipe:
+    """The recipe, with what it leaves open taken from the model: its context and, if it is quantized, its scheme."""
+    mode = recipe.quantization_mode
+    if mode is None:
+        mode = own_scheme(model, recipe.backend) if model.is_quantized else recipe.mode[0]
+    return replace(recipe, quantization_mode=mode, max_seq_len=recipe.max_seq_len or model.decoder.context)
+
+
+def check_nothing_is_ignored(model: Model, recipe: Recipe, keeps_weights: bool, fitted: bool) -> None:
+    """Refuse an option that would do nothing, unless it says what is so already."""
+    if recipe.reference and not model.is_quantized:
+        raise Refusal("--model is the float model, so it is its own reference. Drop --reference.")
+    if not keeps_weights:
+        idle_options.refuse_idle(recipe, idle_options.idle_in_solving(recipe, fitted))
+        return
+    solver = parse_mode(model.history.mode)[1] if model.history.mode else DEFAULT_SOLVER
+    other_solver = recipe.names_solver and recipe.solver != solver
+    if other_solver or (recipe.scheme.bits, recipe.scheme.floating) != weight_kind(model):
+        raise Refusal(
+            f"These weights are already solved, so -qmode {recipe.quantization_mode} would do nothing. "
+            f"Write -qmode {own_scheme(model, recipe.scheme.backend)}, or start from the float model."
+        )
+    idle_options.refuse_idle(recipe, idle_options.idle_in_reuse(recipe), model.history.recipe)

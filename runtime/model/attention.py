@@ -1,0 +1,116 @@
+"""Grouped-query attention with rotary positions: softmax(q k^T * scale + mask) v.
+
+Shapes: B batch, N new tokens, T past and new tokens, H query heads, K key-value heads, D head size.
+"""
+
+from dataclasses import dataclass
+from typing import cast
+
+from torch import Tensor, nn
+
+from runtime.model.kv_cache import Extendable, KVCache
+from runtime.model.layers import Linear
+from runtime.model.mixer import Mixer
+from runtime.model.norm import optional_norm
+from runtime.model.positions import PositionInputs
+from runtime.model.rope import Rope
+from runtime.quantized.taps import Role, Tap
+from runtime.system.errors import Refusal
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    rope: Rope
+    window: int | None  # how many positions a token sees, itself included; None: all
+    qk_norm: bool
+    qkv_bias: bool
+    o_bias: bool
+
+    def build(self, dim: int, norm_eps: float) -> "Attention":
+        return Attention(self, dim, norm_eps)
+
+
+class ApplyRotary(nn.Module):
+    """Turns each pair of channels by its position's angle (RoPE; Su et al., 2021)."""
+
+    def __init__(self, rope: Rope) -> None:
+        super().__init__()
+        self.rope = rope
+        self.straight, self.crossed, self.out = Tap(), Tap(), Tap()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self.out(self.straight(x * cos) + self.crossed(self.rope.swap_halves(x) * sin))
+
+
+class DotProductAttention(nn.Module):
+    """Step by step, so that each result has a tap. On a CPU that is as fast as the fused kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scores, self.masked = Tap(Role.SCORES), Tap(Role.MASKED_SCORES)
+        self.weights, self.out = Tap(Role.FRACTION), Tap()
+
+    def forward(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """q [B, H, N, D], which carries the scale; keys [B, K, D, T]; values [B, K, T, D]."""
+        B, H, N, D = q.shape
+        _, K, _, T = keys.shape
+        # The heads that share a key-value head are stacked as rows, so the cache is read once, never repeated.
+        scores = self.scores(q.reshape(B, K, -1, D) @ keys).reshape(B, H, N, T)
+        weights = self.weights(self.masked(scores + mask).softmax(-1))
+        return self.out(weights.reshape(B, K, -1, T) @ values).reshape(B, H, N, D)
+
+
+class Attention(Mixer):
+    label = "attention"
+    reader_names, writer_name = ("q_proj", "k_proj", "v_proj"), "o_proj"
+
+    def __init__(self, config: AttentionConfig, dim: int, norm_eps: float) -> None:
+        super().__init__()
+        self.config = config
+        q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+        self.q_proj = Linear(dim, q_dim, config.qkv_bias)
+        self.k_proj = Linear(dim, kv_dim, config.qkv_bias)
+        self.v_proj = Linear(dim, kv_dim, config.qkv_bias)
+        self.o_proj = Linear(q_dim, dim, config.o_bias)
+        self.q_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
+        self.k_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
+        self.q_rope, self.k_rope = ApplyRotary(config.rope), ApplyRotary(config.rope)
+        self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
+        self.attend = DotProductAttention()
+
+    @property
+    def mixed_tap(self) -> Tap:
+        return self.attend.out
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:2], -1, self.config.head_dim).transpose(1, 2)  # [B, heads, N, D]
+
+    def mix(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
+        q = self.q_rope(self.q_norm(self.split_heads(self.q_proj(x))), positions.q_cos, positions.q_sin)
+        k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x))), positions.k_cos, positions.k_sin)
+        keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)))
+        if state is not None:
+            keys, values = cast(Extendable, state).extend(keys, values)
+        return self.attend(q, keys, values, positions.mask).transpose(1, 2).reshape(*x.shape[:2], -1)
+
+    def settings(self) -> list[object]:
+        return [self.config.n_heads, self.config.window]
+
+    def new_state(self, capacity: int) -> KVCache:
+        return KVCache(capacity)
+
+    def state_size(self, tokens: int) -> int:
+        return 2 * self.config.n_kv_heads * self.config.head_dim * tokens
+
+    def parallel_units(self, parts: int) -> dict[str, int]:
+        """A key-value head stays with the query heads that read it."""
+        config = self.config
+        if parts > config.n_kv_heads:
+            raise Refusal(
+                f"This model has {config.n_kv_heads} key-value heads to share out. Use at most that many ranks."
+            )
+        queries = config.n_heads // config.n_kv_heads * config.head_dim
+        return {"q_proj": queries, "k_proj": config.head_dim, "v_proj": config.head_dim, "o_proj": queries}

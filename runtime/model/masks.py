@@ -1,0 +1,27 @@
+"""Which tokens attention may see. Every mask that Python makes, for eager mode or for a program, comes from here.
+
+`queries` [N] and `keys` [T] are positions, as NumPy arrays or as tensors. Each result is a boolean table [N, T].
+"""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+def causal(queries: Array, keys: Array) -> Array:
+    """A token sees itself and those before it."""
+    return keys[None, :] <= queries[:, None]
+
+
+def recent(queries: Array, keys: Array, window: int) -> Array:
+    """A sliding window: a token sees no further back than `window - 1` positions. This is applied with `causal`."""
+    return queries[:, None] - keys[None, :] < window
+
+
+def additive(visible: Tensor) -> Tensor:
+    """What is added to the scores before the softmax: 0 for a visible key, and minus infinity for a hidden one."""
+    return torch.where(visible, 0.0, -torch.inf)

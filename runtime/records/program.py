@@ -1,0 +1,35 @@
+"""What a backend says of the program that it compiled. Each backend adds its own facts in a subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+Rows = Iterator[tuple[str, str]]  # of a table: a label and a value
+
+PHONE_PTE = "model.pte"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(ABC):
+    host_file: ClassVar[str] = PHONE_PTE  # the one that this machine runs
+
+    backend: str
+    executorch_version: str
+    kv_cache: Literal["concat", "inplace"] = "concat"  # the runner keeps the cache, or the program does
+    longest_prompt: int
+    ops_sha256: str  # of every op, shape, encoding and weight
+    pte_sha256: str | None = None  # of the phone's file, as it was written
+
+    @property
+    def required_soc(self) -> str | None:
+        """None for a program that runs on any phone."""
+        return None
+
+    @abstractmethod
+    def rows(self) -> Rows:
+        """What the phone and the app need."""
+
+    def traffic_by_method(self) -> dict[str, dict[str, int]]:
+        """The compiler's estimate of the bytes that one call moves, if it gives one."""
+        return {}
