@@ -3,7 +3,7 @@
 PyTorch's packed kernels are fast only in bfloat16, so inputs and sums are rounded to that. Each row's
 largest scale is applied afterwards in float32, which leaves per-channel and LPBQ weights exact.
 
-torchao's tensors are not used, as they are slower (`python -m benchmarks.packed --torchao`). Its int4 tensors call the
+torchao lays out the int4 kernels' scales. Its tensors are slower (`python -m benchmarks.packed --torchao`). Its int4 tensors call the
 same kernels, but also on prompts, and it has no function that packs given codes. Its int8 and fp8 tensors convert the
 whole matrix at each call. So the kernels' private names are called here, and nowhere else.
 """
@@ -98,13 +98,16 @@ class Int4(Packed):
     table: Tensor  # [groups, out, 2]: steps and offsets
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None) -> None:
+        from torchao.quantization.utils import pack_tinygemm_scales_and_zeros  # slow to import
+
         super().__init__(weight, bias)
         (outputs, inputs), codes = weight.codes.shape, weight.codes + 8
         self.group = next(size for size in INT4_GROUPS if (self.grid.group_size or inputs) % size == 0)
-        steps = torch.ones_like(self.gains)[:, None, None] if self.steps is None else self.steps.float()
-        table = torch.cat([steps, steps * (0 if self.zeros is None else -self.zeros.float())], 2)
-        table = table.repeat_interleave(inputs // self.group // table.shape[1], 1)
-        self.hold(table=table.transpose(0, 1).bfloat16().contiguous())
+        steps = torch.ones_like(self.gains)[:, None] if self.steps is None else self.steps[..., 0].float()
+        offsets = steps * (0 if self.zeros is None else -self.zeros[..., 0].float())
+        repeats = inputs // self.group // steps.shape[1]  # the kernel's groups may be smaller than the weight's
+        by_group = (part.repeat_interleave(repeats, 1).bfloat16() for part in (steps, offsets))
+        self.hold(table=pack_tinygemm_scales_and_zeros(*by_group))
         if codes.is_cuda:
             pairs = codes.view(torch.uint8).view(outputs, -1, 2)
             inner_tiles = next(count for count in (8, 4, 2) if inputs % (TILE * count) == 0)
