@@ -3,9 +3,9 @@
 PyTorch's packed kernels are fast only in bfloat16, so inputs and sums are rounded to that. Each row's
 largest scale is applied afterwards in float32, which leaves per-channel and LPBQ weights exact.
 
-torchao lays out the int4 kernels' scales. Its tensors are slower (`python -m benchmarks.packed --torchao`). Its int4 tensors call the
-same kernels, but also on prompts, and it has no function that packs given codes. Its int8 and fp8 tensors convert the
-whole matrix at each call. So the kernels' private names are called here, and nowhere else.
+torchao lays out the int4 kernels' scales, but its tensors are slower (`python -m benchmarks.packed --torchao`). Its
+int4 tensors call the same kernels, but also on prompts, and it has no function that packs given codes. Its int8 and fp8
+tensors convert the whole matrix at each call. So the kernels' private names are called here, and nowhere else.
 """
 
 import torch
