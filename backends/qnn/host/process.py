@@ -7,3 +7,4 @@ from runtime.system.child import Child
 class QnnProcess(Child):
     def __init__(self) -> None:
         super().__init__("QNN", library_folder())
+        self.call("runtime.system.lazy_package:defer_init", "executorch.exir")
