@@ -64,6 +64,8 @@ class Target(ABC):
     """A backend, set up for one phone. Each is a frozen dataclass, whose fields key the work done for it."""
 
     longest_context: ClassVar[int]
+    # Each linear layer rounds its inputs to 8 bits, token by token. With neither this nor `static`, they stay float.
+    rounds_per_token: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -93,6 +95,9 @@ class Target(ABC):
     def weight_grid(self, bits: int, group_size: int | None) -> Grid:
         """The grid that a linear layer really runs on. It refuses one that it has nothing like."""
 
+    def embedding_grid(self, bits: int, group_size: int | None) -> Grid:
+        return Grid(bits, group_size)
+
     @abstractmethod
     def runs(self, grid: Grid, embedding: bool = False) -> bool: ...
 
@@ -103,7 +108,7 @@ class Target(ABC):
 
     @property
     def static(self) -> StaticActivations | None:
-        """None if each linear layer rounds its own inputs to 8 bits, token by token."""
+        """None if its activations have no fixed ranges. `Backend.static_ranges` must say the same."""
         return None
 
     def remedies(self, decoder: Decoder) -> list[str]:

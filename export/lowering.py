@@ -13,7 +13,7 @@ from export.workspace.steps import Work
 from runtime import bundle
 from runtime.checkpoint.digests import model_digest
 from runtime.model.model import Model
-from runtime.records.program import PHONE_PTE, Program
+from runtime.records.program import Program
 from runtime.records.serialization import to_json
 from runtime.records.verification import Verification
 from runtime.system.errors import HalfbyteError, Refusal
@@ -39,23 +39,23 @@ def verify_program(
     model: Model, target: Target, folder: Path, program: Program, reference: Model | None
 ) -> Verification:
     """The findings, whether or not they pass. The `reference`, if there is one, only adds its perplexity."""
-    ran = program.host_file
+    ran, ships = program.host_file, program.phone_file
     with stage("Verifying"):
         release_freed_memory()
-        digests = {path.name: bundle.sha256(path) for path in sorted(folder.glob("*.pte"))}
-        not_run = Verification(ran, {}, math.nan, TOLERANCE, sha256=digests)
-        if digests.get(PHONE_PTE) != program.pte_sha256:  # before it is loaded, which might crash
-            return replace(not_run, damage=f"{PHONE_PTE} changed after it was compiled. Export again.")
+        digests = {name: bundle.sha256(folder / name) for name in sorted({ran, ships})}
+        not_run = Verification(ran, {}, math.nan, TOLERANCE, sha256=digests, phone_file=ships)
+        if digests[ships] != program.file_sha256:  # before it is loaded, which might crash
+            return replace(not_run, damage=f"{ships} changed after it was compiled. Export again.")
         try:
             with target.trial(model, folder, program) as trial:
                 calls = [call for run in trial.runs for call in run.calls]
                 text = script_text(model.tokenizer, model.decoder.context, calls)
-                found = replace(verify(model, trial.runs, text, ran, reference), sha256=digests)
+                found = replace(verify(model, trial.runs, text, ran, reference), sha256=digests, phone_file=ships)
                 if trial.compare_twin:
                     try:
-                        found = replace(found, twin=trial.compare_twin(digests[PHONE_PTE] == digests[ran]))
+                        found = replace(found, twin=trial.compare_twin(digests[ships] == digests[ran]))
                     except HalfbyteError as error:
-                        found = replace(found, damage=f"{PHONE_PTE} is not the program that was verified. {error}")
+                        found = replace(found, damage=f"{ships} is not the program that was verified. {error}")
         except Refusal:
             raise
         except HalfbyteError as error:
@@ -67,6 +67,8 @@ def verify_program(
         return replace(found, cause=own_noise(model, found, trial.runs, text) or target.locate(model, text, spans))
 
 
-def add_alias(folder: Path, name: str | None) -> None:
-    if name and name != PHONE_PTE:
-        shutil.copyfile(folder / PHONE_PTE, folder / name)
+def add_alias(folder: Path, program: Program, name: str | None) -> None:
+    """A second name for the phone's file, with that file's own suffix."""
+    suffix = Path(program.phone_file).suffix
+    if name and (alias := name.removesuffix(suffix) + suffix) != program.phone_file:
+        shutil.copyfile(folder / program.phone_file, folder / alias)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from backends.target import Target
 from export.checks import remedies
 from export.checks.quality import check, find_reference
 from export.checks.tokenizer import ship_tokenizer
@@ -30,7 +31,6 @@ from runtime.checkpoint.save import save_model
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
 from runtime.records.phone_text import PhoneText
-from runtime.records.program import PHONE_PTE
 from runtime.records.verdict import Status, judge
 from runtime.system import collectives, ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
@@ -71,11 +71,12 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
             with stage("Saving"):
                 save_model(model, staged / bundle.QUANTIZED, settings.output.save_format)
 
-            crash = None
-            if phone_text and judge(manifest).status is not Status.FAILED:
-                manifest = replace(manifest, phone_text=phone_text)
+            crash, output, target = None, settings.output, settings.output.lowers_for
+            if target and judge(manifest).status is not Status.FAILED:
                 try:
-                    manifest = lower_and_verify(model, settings.output, manifest, reference.model, staged, work)
+                    program = compile_program(model, target, staged, output.verifies, work)
+                    manifest = replace(manifest, target=program, phone_text=phone_text)
+                    manifest = verified(model, target, output, manifest, reference.model, staged)
                 except HalfbyteError as error:
                     crash, manifest = error, replace(manifest, failure=without_folders(str(error)))
 
@@ -100,19 +101,18 @@ def quantized(job: Job, work: Work) -> Model:
     return replace(model, history=replace(model.history, solved_again=job.solves_again))
 
 
-def lower_and_verify(
-    model: Model, output: OutputOptions, manifest: Manifest, reference: Model, staged: Path, work: Work
+def verified(
+    model: Model, target: Target, output: OutputOptions, manifest: Manifest, reference: Model, staged: Path
 ) -> Manifest:
-    target = output.lowers_for
-    assert target
-    program = compile_program(model, target, staged, output.verifies, work)
-    manifest = replace(manifest, target=program)
-    size = (staged / PHONE_PTE).stat().st_size / 1e6
+    """The manifest, with what its program's size and its run show."""
+    program = manifest.target
+    assert program
+    size = (staged / program.phone_file).stat().st_size / 1e6
     if output.megabytes and size > output.megabytes:
         return replace(manifest, failure=f"The file came to {size:.2f} MB, past --target-size. Try one a little lower.")
     if output.verifies:
         manifest = replace(manifest, verification=verify_program(model, target, staged, program, reference))
-    add_alias(staged, output.pte_alias)
+    add_alias(staged, program, output.program_alias)
     return manifest
 
 

@@ -1,4 +1,4 @@
-"""Faster, coarser arithmetic for the passes that only gather statistics. No reported figure uses it."""
+"""Faster, coarser arithmetic for the passes that write text, gather statistics or train. No reported figure uses it."""
 
 from collections.abc import Callable
 

@@ -18,7 +18,7 @@ from export.recipe.for_model import check_nothing_is_ignored, resolve
 from export.recipe.options import Recipe
 from export.recipe.settings import CalibrationOptions, Settings
 from export.weights.mixed_precision import spare_bytes
-from export.weights.plan import base_plan, fitted_samples, weight_bytes
+from export.weights.plan import HEAD, base_plan, fitted_samples, rare_share, weight_bytes
 from export.workspace import destination
 from runtime import bundle
 from runtime.checkpoint.load import open_checkpoint
@@ -114,7 +114,9 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
         raise Refusal(f"Each of the {one_for_each()} ranks needs a sample. Raise --calibration_samples.")
     sized = recipe.target_size if not keeps_weights else None
     if sized:
-        spare_bytes(weight_bytes(model.decoder, grids), sized)
+        head = grids[HEAD].size(*model.decoder.lm_head.shape)
+        narrowed = rare_share(model.decoder, options) * head / 2  # its rare bands take 4 bits, not 8
+        spare_bytes(weight_bytes(model.decoder, grids) - narrowed, sized)
     if recipe.reference:
         load_reference(model, recipe.reference)
         model = replace(model, origin_places=(canonical(recipe.reference), *model.origin_places))

@@ -10,7 +10,7 @@ from export.weights.plan import bits_per_weight
 from export.workspace import destination
 from runtime import bundle
 from runtime.model.activations import cache_bits
-from runtime.model.layers import grids_of, weighted
+from runtime.model.layers import grids_of
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
 from runtime.records.scores import Check
@@ -21,8 +21,6 @@ from runtime.system.files import write_json
 def describe(model: Model, settings: Settings, checked: Check) -> Manifest:
     """All that is known before there is a program."""
     decoder = model.decoder
-    shapes = [layer.shape for layer in weighted(decoder).values()]
-    distinct = shapes[:-1] if decoder.config.tied else shapes  # the head is the last
     return Manifest(
         source=settings.output.source_name,
         recipe=with_solved(settings.quantize.record, model.history.recipe),
@@ -30,7 +28,7 @@ def describe(model: Model, settings: Settings, checked: Check) -> Manifest:
         can_chat=model.tokenizer.can_chat,
         stop_tokens=model.tokenizer.stop_ids,
         solved=model.history,
-        weights=sum(rows * columns for rows, columns in distinct),
+        weights=model.history.origin.weight_count,
         bits_per_weight=bits_per_weight(decoder, grids_of(decoder)),
         cache_bits=cache_bits(decoder),
         max_kl=settings.check.max_kl,
@@ -43,8 +41,9 @@ def describe(model: Model, settings: Settings, checked: Check) -> Manifest:
 def without_programs(manifest: Manifest, staged: Path) -> Manifest:
     """A failed bundle keeps no program, so that none can be shipped by mistake."""
     verdict = judge(manifest)
-    for program in staged.glob("*.pte"):
-        program.unlink()
+    if manifest.target:
+        for program in staged.glob(f"*{Path(manifest.target.phone_file).suffix}"):
+            program.unlink()
     kept = replace(manifest, files={name: file for name, file in manifest.files.items() if (staged / name).exists()})
     if judge(kept) != verdict:  # only the programs' hashes showed the last reason
         return replace(kept, failure=verdict.reasons[-1])

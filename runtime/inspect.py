@@ -14,7 +14,7 @@ from runtime.cli import terminal
 from runtime.cli.tables import print_rows
 from runtime.engines.pte.contents import Method, methods
 from runtime.records.manifest import Manifest
-from runtime.records.program import PHONE_PTE, Rows
+from runtime.records.program import PHONE_PTE, PteProgram, Rows
 from runtime.records.serialization import to_json
 from runtime.records.verdict import Status, Verdict, judge
 from runtime.system.errors import CheckFailed, Refusal
@@ -44,7 +44,7 @@ def inspect(folder: Path) -> Inspection:
         raise Refusal(f"{folder} is not a bundle. Give the folder that holds {bundle.MANIFEST}.")
     manifest = bundle.read_manifest(folder)
     damaged = [name for name in manifest.files if not bundle.is_intact(folder, manifest, name)]
-    readable = PHONE_PTE in manifest.files and PHONE_PTE not in damaged
+    readable = isinstance(manifest.target, PteProgram) and PHONE_PTE in manifest.files and PHONE_PTE not in damaged
     return Inspection(manifest, damaged, methods(folder / PHONE_PTE) if readable else [])
 
 
@@ -64,7 +64,7 @@ def rows(found: Inspection) -> Rows:
         yield "  other operators", ", ".join(method.operators) or "none"
         yield "  inputs", runs(method.inputs)
         yield "  outputs", runs(method.outputs)
-    if found.methods:
+    if manifest.phone_file:
         yield from manifest.phone_rows()
     if manifest.verification:
         yield from manifest.verification.rows()

@@ -8,7 +8,7 @@ from backends.catalog import Backend, Scheme, TargetOptions
 from backends.qnn.phone_libraries import find_libraries
 from backends.qnn.socs import find_soc
 from runtime.phone.libraries import Libraries
-from runtime.records.program import Program, Rows
+from runtime.records.program import Program, PteProgram, Rows
 from runtime.system.errors import Refusal
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ EMULATOR_PTE = "emulator.pte"
 
 
 @dataclass(frozen=True, kw_only=True)
-class QnnProgram(Program):
+class QnnProgram(PteProgram):
     host_file: ClassVar[str] = EMULATOR_PTE
 
     soc: str

@@ -150,7 +150,7 @@ class QnnTarget(Target):
             kv_cache="inplace" if self.inplace else "concat",
             longest_prompt=context - prefill,
             ops_sha256=fingerprint,
-            pte_sha256=bundle.sha256(phone_file),
+            file_sha256=bundle.sha256(phone_file),
             soc=soc.model,
             htp=soc.htp,
             qnn_version=compiled.qnn_version,

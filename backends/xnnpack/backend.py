@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from backends.catalog import Backend, Scheme, TargetOptions
-from runtime.records.program import Program, Rows
+from runtime.records.program import PteProgram, Rows
 from runtime.system.errors import Refusal
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class XnnpackProgram(Program):
+class XnnpackProgram(PteProgram):
     def rows(self) -> Rows:
         yield "The app must ship", f"XNNPACK and the LLM kernels, and ExecuTorch {self.executorch_version}"
 

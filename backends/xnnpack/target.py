@@ -29,6 +29,7 @@ GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
 @dataclass(frozen=True)
 class XnnpackTarget(Target):
     longest_context = 131_072  # ExecuTorch's kernel counts a cache's bytes in an int32, which 32 heads of 128 then fill
+    rounds_per_token = True
 
     @property
     def name(self) -> str:
@@ -75,7 +76,7 @@ class XnnpackTarget(Target):
             kv_cache="inplace",
             longest_prompt=model.decoder.context - 1,
             ops_sha256=fingerprint({FORWARD: graph}),
-            pte_sha256=bundle.sha256(folder / PHONE_PTE),
+            file_sha256=bundle.sha256(folder / PHONE_PTE),
         )
 
     @contextmanager

@@ -14,6 +14,7 @@ from backends.ir.graph import Quantization, Tensor
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
 from runtime.quantized.bands import by_width
 from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.system.errors import Refusal
 
 aten = torch.ops.aten
 ATTENTION = "Attention"  # the one op that is not XNNPACK's; each has a stage to itself
@@ -79,8 +80,15 @@ def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) ->
     return concatenate(site, results)
 
 
-def concatenate(site: Site, parts: list[Tensor], _dim: int = -1) -> Tensor:
-    """Along the last axis. One op takes at most four parts."""
+def require_last_axis(site: Site, dim: int) -> None:
+    """One token is traced, so an op along any other axis would not mean the same for many."""
+    if dim % len(site.shape) != len(site.shape) - 1:
+        raise Refusal(f"{site.name} works along axis {dim}, and XNNPACK's graph takes it only along the last.")
+
+
+def concatenate(site: Site, parts: list[Tensor], dim: int = -1) -> Tensor:
+    """One op takes at most four parts."""
+    require_last_axis(site, dim)
     if len(parts) == 1:
         return parts[0]
     first, shape = parts[:4], (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts[:4]))
@@ -101,8 +109,8 @@ def reshape(site: Site, x: Tensor, *_: object) -> Tensor:
     return x if x.shape == laid_out(site.shape) else op(site, "StaticReshape", x, shape=laid_out(site.shape))
 
 
-def narrow(site: Site, x: Tensor, _dim: int, start: int | None = None, _end: int | None = None) -> Tensor:
-    """Along the last axis."""
+def narrow(site: Site, x: Tensor, dim: int, start: int | None = None, _end: int | None = None) -> Tensor:
+    require_last_axis(site, dim)
     return op(site, "StaticSlice", x, shape=laid_out(site.shape), start=np.int32(start or 0))
 
 

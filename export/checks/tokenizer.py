@@ -33,7 +33,7 @@ ADDED_TOKENS_TRIED = 64  # beside text and spaces, from each end of their list; 
 
 
 @dataclass(frozen=True)
-class Trial:
+class Sample:
     """A text, and the ids that the model was checked with."""
 
     text: str
@@ -53,34 +53,34 @@ def chats(tokenizer: Tokenizer) -> list[str]:
     return rendered
 
 
-def trials(tokenizer: Tokenizer) -> list[Trial]:
+def trials(tokenizer: Tokenizer) -> list[Sample]:
     added = [token.content for token in tokenizer.backend.added_tokens_decoder.values()]
     tried = dict.fromkeys(added[:ADDED_TOKENS_TRIED] + added[-ADDED_TOKENS_TRIED:])
     beside_text = [f"{name}a{name} b {name}\n{name}{name}  c" for name in tried]
     found = []
     for text in [*chats(tokenizer), *SAMPLES, *beside_text, *read_text(BUILT_IN).split("\n\n")]:
         with suppress(Refusal):  # the text holds a token that the model has no row for
-            found.append(Trial(text, tokenizer.encode(text)))
+            found.append(Sample(text, tokenizer.encode(text)))
     return found
 
 
-def runner_prompt(tokenizer: Tokenizer) -> tuple[list[int], Trial]:
+def runner_prompt(tokenizer: Tokenizer) -> tuple[list[int], Sample]:
     """What the file must add for a runner that always asks for BOS, and a prompt that then gives the checked ids.
 
     It adds none where a chat has none, or where cutting BOS from a chat's text would change the ids after it.
     """
     bos = tokenizer.prefix
     if not tokenizer.can_chat:
-        return bos, Trial(SAMPLES[0], bos + tokenizer.encode(SAMPLES[0]), asks_for_bos=True)
+        return bos, Sample(SAMPLES[0], bos + tokenizer.encode(SAMPLES[0]), asks_for_bos=True)
     chat = tokenizer.render_chat([QUESTION])
     ids = tokenizer.encode(chat)
     rest = chat.removeprefix(tokenizer.backend.bos_token) if bos else chat
     if bos + tokenizer.encode(rest) == ids:
-        return bos, Trial(rest, ids, asks_for_bos=True)
-    return [], Trial(chat, ids, asks_for_bos=True)
+        return bos, Sample(rest, ids, asks_for_bos=True)
+    return [], Sample(chat, ids, asks_for_bos=True)
 
 
-def read_natively(path: Path, tried: Sequence[Trial], names: Sequence[str]) -> Reading | None:
+def read_natively(path: Path, tried: Sequence[Sample], names: Sequence[str]) -> Reading | None:
     """None if the library cannot load the file."""
     texts = [(trial.text, trial.asks_for_bos) for trial in tried]
     answers = [trial.ids for trial in tried]
@@ -91,7 +91,7 @@ def read_natively(path: Path, tried: Sequence[Trial], names: Sequence[str]) -> R
         return None
 
 
-def text_mismatch(tokenizer: Tokenizer, tried: Sequence[Trial], reading: Reading) -> str | None:
+def text_mismatch(tokenizer: Tokenizer, tried: Sequence[Sample], reading: Reading) -> str | None:
     """None if the library gives the checked ids for each text, and streams those ids as the checked text."""
     wrong = [trial for trial, ids in zip(tried, reading.ids, strict=True) if ids != trial.ids]
     if wrong:
@@ -152,7 +152,7 @@ def ship_tokenizer(tokenizer: Tokenizer, folder: Path, runner: RunnerSettings | 
     aliases, versions = {}, []
     if runner is None:
         bos = tokenizer.prefix
-        prompt = Trial(SAMPLES[0], bos + tokenizer.encode(SAMPLES[0]), asks_for_bos=True)
+        prompt = Sample(SAMPLES[0], bos + tokenizer.encode(SAMPLES[0]), asks_for_bos=True)
     else:
         bos, prompt = runner_prompt(tokenizer)
         versions = [choose_version(tokenizer, end_of_turn, runner), runner.general]

@@ -26,7 +26,7 @@ def quantize_activations(model: Model, calibration: Calibration | None, target: 
     """Round as the target does. Only static ranges take a calibration."""
     clear(model.decoder)
     hide_padding(model.decoder, len(model.tokenizer))
-    set_dynamic(model.decoder, target.static is None)
+    set_dynamic(model.decoder, target.rounds_per_token)
     if target.static:
         assert calibration
         fix_ranges(model, calibration, target.static, seed)

@@ -21,7 +21,6 @@ from export.weights.plan import Plan, weight_bytes
 from runtime.checkpoint.digests import digest
 from runtime.model.layers import weighted
 from runtime.model.model import Model, fork
-from runtime.records.program import PHONE_PTE
 from runtime.system import collectives
 from runtime.system.marks import collective
 
@@ -78,8 +77,8 @@ class Promoter:
                 if layer.quantized and layer.quantized.grid != plan[name]:
                     layer.quantize(SOLVERS["rtn"](originals[name].matrix(), plan[name]).to(CPU))  # any codes will do
             with tempfile.TemporaryDirectory() as folder:
-                target.lower(sized, Path(folder), for_host=False)
-                return (Path(folder) / PHONE_PTE).stat().st_size * SIZE_MARGIN
+                program = target.lower(sized, Path(folder), for_host=False)
+                return (Path(folder) / program.phone_file).stat().st_size * SIZE_MARGIN
 
         return lambda plan: self.fitting.work.keep(
             f"size-{digest(plan)}", lambda: collectives.parallel_map(compiled, [plan])[0]

@@ -1,5 +1,6 @@
 """The KL after each stage, on the start of the check text. It is reported, and never steers a choice."""
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 
@@ -22,6 +23,12 @@ class StageScores:
         self.model, self.tokens = model, torch.tensor([window[:PROBE_TOKENS]], device=model.decoder.device)
         self.work = work.part("scores", self.tokens)
         self.by_stage: dict[str, float] = {}
+
+    def continued(self, work: Work) -> "StageScores":
+        """The same list, whose further entries depend on what `work` does."""
+        later = copy.copy(self)
+        later.work = work.part("scores", self.tokens)
+        return later
 
     @cached_property
     def expected(self) -> Tensor:

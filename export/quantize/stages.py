@@ -76,7 +76,8 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
     round_gains_as_stored(solved.decoder)
     quantized = replace(model, decoder=solved.decoder)
 
-    scores.work = work = work.part("activations", target, probe)
+    work = work.part("activations", target)
+    scores = scores.continued(work)
     if target:
         with stage("Activation ranges"):
             calibrate(quantized, lambda: calibration, target, solver.seed, work)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from backends.catalog import BACKENDS, find_backend
+from backends.catalog import BACKENDS, DEFAULT_BACKEND, find_backend
 from export.recipe import idle_options
 from export.recipe.modes import DEFAULT_SOLVER, SCHEMES, parse_mode, scheme_name
 from export.recipe.options import Recipe
@@ -14,15 +14,18 @@ from runtime.system.errors import Refusal
 
 def own_scheme(model: Model, backend: str | None) -> str:
     """A quantized model's scheme, or its like for the backend that was asked for."""
-    history, decoder = model.history, model.decoder
-    if history.scheme and backend in (None, SCHEMES[history.scheme].backend):
-        return history.scheme
-    if backend is None:
-        # Format 1 does not store the scheme, but its activations show the backend. Another tool's go to the first.
-        weights_only = history.recipe and not activations.are_rounded(decoder)
-        alike = (name for name in BACKENDS if find_backend(name).static_ranges != decoder.lm_head.dynamic)
-        backend = None if weights_only else next(alike)
-    return scheme_name(backend, *weight_kind(model))
+    stored = model.history.scheme
+    if stored and backend in (None, SCHEMES[stored].backend):
+        return stored
+    return scheme_name(backend or implied_backend(model), *weight_kind(model))
+
+
+def implied_backend(model: Model) -> str | None:
+    """For a model that does not store its scheme: one that another tool quantized, or one of format 1."""
+    if model.decoder.lm_head.dynamic:
+        return next(name for name in BACKENDS if not find_backend(name).static_ranges)
+    is_ours = bool(model.history.recipe)
+    return None if is_ours and not activations.are_rounded(model.decoder) else DEFAULT_BACKEND
 
 
 def weight_kind(model: Model) -> tuple[int, bool]:

@@ -33,6 +33,8 @@ def scheme_name(backend: str | None, bits: int, floating: bool = False) -> str:
     """The backend's scheme for such weights: the narrowest that holds them."""
     own = {name: scheme for name, scheme in SCHEMES.items() if scheme.backend == backend}
     fitting = [name for name, scheme in own.items() if scheme.bits >= bits]
+    if not fitting:
+        raise Refusal(f"No scheme of {backend} has weights of {bits} bits. Name one with -qmode.")
     return next((name for name in fitting if own[name].floating == floating), fitting[0])
 
 

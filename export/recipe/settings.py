@@ -110,7 +110,7 @@ class OutputOptions:
     save_format: str
     lowers_for: Target | None  # None if no program is wanted
     verifies: bool
-    pte_alias: str | None
+    program_alias: str | None
     megabytes: float | None  # the most that the program may take
 
 
@@ -151,7 +151,7 @@ class Settings:
             save_format=recipe.save_format,
             lowers_for=target if recipe.lowers else None,
             verifies=recipe.verify,
-            pte_alias=recipe.output_name and f"{recipe.output_name.removesuffix('.pte')}.pte",
+            program_alias=recipe.output_name,
             megabytes=recipe.target_size,
         )
         quantize = QuantizeOptions(grids, CalibrationOptions.of(recipe), solver, goal, in_effect(recipe))

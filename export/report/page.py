@@ -10,7 +10,7 @@ from eval.metrics import ROWS
 from export.report import summary
 from runtime import bundle
 from runtime.records.manifest import Manifest
-from runtime.records.program import PHONE_PTE
+from runtime.records.program import PteProgram
 from runtime.records.verdict import Status, judge
 
 HEADLINES = {
@@ -22,15 +22,17 @@ HEADLINES = {
 
 def commands(manifest: Manifest) -> dict[str, str]:
     ask = f"--prompt {shlex.quote('What is the capital of France?')}" + (" --chat" if manifest.can_chat else "")
-    if manifest.target is None or PHONE_PTE not in manifest.files:
+    if manifest.target is None or manifest.phone_file is None:
         return {"Try the quantized checkpoint": f"python -m runtime.generate OUT/{bundle.QUANTIZED} {ask}"}
     source = "OUT" if manifest.target.host_file in manifest.files else f"OUT/{bundle.QUANTIZED}"
-    deploy = f"python -m runtime.deploy OUT {find_backend(manifest.target.backend).deploy_flags}".strip()
-    return {
+    found = {
         "Check the files": "python -m runtime.inspect OUT",
         "Try it on this machine": f"python -m runtime.generate {source} {ask}",
-        "Run it on a phone, over adb, with the runner that docs/phones.md builds": (f"{deploy} {ask}"),
     }
+    if isinstance(manifest.target, PteProgram):
+        deploy = f"python -m runtime.deploy OUT {find_backend(manifest.target.backend).deploy_flags}".strip()
+        found["Run it on a phone, over adb, with the runner that docs/phones.md builds"] = f"{deploy} {ask}"
+    return found
 
 
 def write_report(folder: Path, manifest: Manifest) -> None:

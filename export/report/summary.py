@@ -6,7 +6,7 @@ from pathlib import Path
 from runtime import bundle
 from runtime.cli.tables import print_rows
 from runtime.records.manifest import Manifest
-from runtime.records.program import PHONE_PTE, Rows
+from runtime.records.program import Rows
 from runtime.records.scores import Check
 from runtime.records.verdict import judge
 
@@ -46,8 +46,8 @@ def size(manifest: Manifest) -> Rows:
     yield "Decoder weights", f"{manifest.bits_per_weight:.2f} bits each" + (f": {grids}" if grids else "")
     if manifest.cache_bits:
         yield "Context", f"{manifest.context} tokens, {manifest.cache_bits}-bit cache"
-    if program := manifest.files.get(PHONE_PTE):
-        yield PHONE_PTE, f"{program.bytes / 1e6:.1f} MB"
+    if manifest.target and manifest.phone_file:
+        yield manifest.target.phone_file, f"{manifest.phone_file.bytes / 1e6:.1f} MB"
         yield from manifest.phone_rows()
 
 

@@ -13,7 +13,7 @@ Hessian too, [out, out], which `export.weights.fisher` gathers. Either one is pr
 
        H = (I + U) D (I + U)^T,    U strictly upper triangular, D diagonal.
 
-   Both factors belong to a regression of each channel on those that come after it. D[j, j], the pivot, is the mean
+   Both factors belong to a regression of each channel on what is new in each later one. D[j, j], the pivot, is the mean
    square of the part of channel j that the later channels cannot predict. An error in column j of W can be made up
    for by later columns, in the shares U[j, k], except for that part. So D[j, j] is what such an error still costs.
 

@@ -65,7 +65,7 @@ class Transformed:
             return []
         untied = ["untied the head"] if self.source.config.tied else []
         stream = [] if self.rotation is None else ["rotated the residual stream"]
-        return [*untied, "folded the norms", *stream, "rotated the values", "balanced the columns"]
+        return [*untied, "folded the norms", *stream, "rotated the values", "balanced the columns and the keys"]
 
     @property
     def skipped(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 A score is the sum of q_d k_d, so multiplying key channel d by f_d and dividing the query's by it changes nothing. RoPE
 mixes the two channels of a pair, which must therefore share their factor. With s_d the pair's greatest length on the
-calibration text, f_d = median(s) / s_d. This follows SmoothAttention in QServe (Lin et al., 2024).
+calibration text, f_d = median(s) / s_d, within limits. This follows SmoothAttention in QServe (Lin et al., 2024).
 
 Shapes: K key-value heads, D head size.
 """

@@ -13,7 +13,7 @@ from runtime.model.decoder import Decoder
 from runtime.model.layers import frozen
 from runtime.model.products import linear
 
-FIRST_TOKENS = 16  # random ones, each the start of a text, whose mean shows the attention sink's direction
+SINK_SAMPLES = 16  # random ones, each the start of a text, whose mean shows the attention sink's direction
 
 
 def random_rotation(size: int, generator: torch.Generator) -> Tensor:
@@ -24,7 +24,7 @@ def random_rotation(size: int, generator: torch.Generator) -> Tensor:
 @torch.no_grad()
 def sink_direction(decoder: Decoder, generator: torch.Generator) -> Tensor:
     """The stream [dim] of a text's first token, at the depth where it is longest."""
-    tokens = torch.randint(decoder.config.vocab_size, (FIRST_TOKENS, 1), generator=generator)
+    tokens = torch.randint(decoder.config.vocab_size, (SINK_SAMPLES, 1), generator=generator)
     x, by_depth = decoder.embed(tokens.to(decoder.device)), []
     for block, positions in zip(decoder.blocks, decoder.position_inputs(1), strict=True):
         x = block(x, positions)

@@ -2,11 +2,12 @@
 
 If a layer's output y [out] is off by a small d, the KL of the model's prediction is about d^T H_out d / 2, where
 
-    H_out = mean over tokens of g g^T  [out, out],    g = the gradient at y of -log p(label)
+    H_out = mean over tokens of g g^T  [out, out],    g = the gradient at y of the sum over the text of -log p(label)
 
 and each label is drawn from the model's own prediction p, not taken from the text. That makes H_out the Fisher
 information, which is the Hessian of the KL itself. It is the output side of the Kronecker factoring in K-FAC (Martens
-and Grosse, 2015), and `export.solvers.rounding` rounds against it.
+and Grosse, 2015), and `export.solvers.rounding` rounds against it. The first token is left out of the mean, and
+the largest gradients are shortened.
 
 The backward pass goes one block at a time. The way up saves each block's inputs to disk; the way down runs each block
 again from those, so only one block's activations are ever held.

@@ -15,8 +15,10 @@ A branch (see runtime/model/block.py) has two kinds of layer:
 
 - A reader misses on its inputs: M = X_float - X. Since X + X F estimates X_float, W becomes W + W F^T.
 - The writer misses on its outputs: M = (the float stream after the branch) - (the quantized stream before it) - X W^T.
-  Since X F estimates that, W becomes W + STREAM_SHARE F^T.
+  Since X F estimates that, W becomes W + STREAM_SHARE F^T. If a norm follows the writer, its output cannot close the
+  gap, and M is the float writer's output less its own.
 
+The fit is a robust one: `solvers/hessians.py` first shortens the longest rows of X and of M, such as the sink's.
 The solver then picks each row's steps, and `solvers/rounding.py` the codes. X^T X serves both the fit and the rounding.
 
 Under torchrun each rank carries its share of the samples, so X^T X and X^T M are sums over the ranks.

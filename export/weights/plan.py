@@ -49,7 +49,8 @@ def base_plan(decoder: Decoder, options: GridOptions) -> Plan:
     groups = {name: group_size(options, layer.shape[1]) for name, layer in layers.items()}
     plan = {name: target_grid(options, options.scheme.bits, group) for name, group in groups.items()}
     plan |= dict.fromkeys(layers, Grid(8, floating=True)) if options.scheme.floating else {}
-    plan[EMBEDDING] = Grid(options.embedding_bits, options.embedding_group)
+    embedding_grid = options.target.embedding_grid if options.target else Grid
+    plan[EMBEDDING] = embedding_grid(options.embedding_bits, options.embedding_group)
     plan[HEAD] = target_grid(options, options.head_bits or 8, groups[HEAD] if options.head_bits == 4 else None)
     plan |= pinned(decoder, options)
     for name, grid in plan.items():
@@ -75,7 +76,7 @@ def fitted_samples(plan: Plan, options: QuantizeOptions) -> int:
 
 
 def fisher_samples(options: QuantizeOptions) -> int:
-    """The most of those that the Fisher information is measured on. Mixed precision needs it at any effort."""
+    """The most of those that the Fisher information is measured on. Mixed precision needs it at `quick` too."""
     effort = options.solver.effort
     return effort.gradient_samples or (effort.samples if options.goal else 0)
 

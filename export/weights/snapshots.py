@@ -17,17 +17,15 @@ def snapshot(module: nn.Module) -> Snapshot:
     weights = {name: weight.to(CPU) for name, weight in quantized_weights(module).items()}
     return {
         "floats": {name: parameter.detach().cpu() for name, parameter in module.named_parameters()},
-        "weights": {
-            name: (astuple(w.grid), w.codes, w.scales, w.zeros, None, w.narrow_bands) for name, w in weights.items()
-        },
+        "weights": {name: vars(w) | {"grid": astuple(w.grid)} for name, w in weights.items()},
     }
 
 
 def restore(module: nn.Module, stored: Snapshot) -> None:
     """Into a module of the same structure. The codes stay where they are; norms and biases go to its device."""
     layers = weighted(module)
-    for name, (grid, *tensors) in stored["weights"].items():
-        layers[name].quantize(QuantizedWeight(Grid(*grid), *tensors))
+    for name, fields in stored["weights"].items():
+        layers[name].quantize(QuantizedWeight(**fields | {"grid": Grid(*fields["grid"])}))
     for name, tensor in stored["floats"].items():
         owner, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(owner), attribute, frozen(tensor.to(module.get_parameter(name).device, copy=True)))

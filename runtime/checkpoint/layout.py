@@ -11,7 +11,7 @@ from runtime.model.config import ModelConfig
 from runtime.quantized.weights import QuantizedWeight
 from runtime.system.errors import Refusal
 
-State = dict[str, Tensor | QuantizedWeight]
+Weights = dict[str, Tensor | QuantizedWeight]
 
 MAPPED = (torch.bfloat16, torch.float16, torch.float32)  # matrices of these types stay in their file
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -45,9 +45,9 @@ def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     return QuantizedWeight.stacked(weights) if weights else torch.cat([p for p in parts if isinstance(p, Tensor)])
 
 
-def from_stored(config: ModelConfig, stored: State, rows: Mapping[str, int]) -> State:
+def from_stored(config: ModelConfig, stored: Weights, rows: Mapping[str, int]) -> Weights:
     """`rows` has the height of each of the decoder's matrices, by its layer's name."""
-    state = State()
+    state = Weights()
     for key, value in stored.items():
         name = renamed(key.removeprefix("model."), OUT_NORMS if config.family.out_norms else {})
         if isinstance(value, Tensor) and not (value.ndim == 2 and value.dtype in MAPPED):
@@ -63,10 +63,10 @@ def from_stored(config: ModelConfig, stored: State, rows: Mapping[str, int]) -> 
     return state
 
 
-def to_stored(config: ModelConfig, state: State) -> State:
+def to_stored(config: ModelConfig, state: Weights) -> Weights:
     names = {ours: theirs for theirs, ours in OUT_NORMS.items()} if config.family.out_norms else {}
     names |= {part: whole for whole, parts in FUSED.items() for part in parts} if config.family.fused else {}
-    stored = State()
+    stored = Weights()
     for name in state:
         module, _, kind = name.rpartition(".")
         key = ("" if module == "lm_head" else "model.") + renamed(name, names)

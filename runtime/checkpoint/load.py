@@ -48,7 +48,7 @@ class Opened:
             self.record.apply(decoder, len(self.tokenizer))
             return Model(decoder, self.tokenizer, self.record.history, source, self.origin_places(self.record))
         commit = self.files.commit if isinstance(self.files, HubCheckpoint) else None
-        origin = Origin(public_name(source), commit, weights_digest(decoder), is_float=not weights)
+        origin = Origin(public_name(source), commit, weights_digest(decoder), not weights, weight_count(decoder))
         place = f"{origin.name}@{commit}" if commit else source
         return Model(decoder, self.tokenizer, History(origin), source, (place,))
 
@@ -59,6 +59,11 @@ class Opened:
         local = [place for place in (copy, whereabouts.recall(origin)) if place and paths(place)]
         elsewhere = f"{origin.name}@{origin.commit}" if origin.commit else stored.old_location
         return (*local, elsewhere) if elsewhere else tuple(local)
+
+
+def weight_count(decoder: Decoder) -> int:
+    layers = [layer for layer in weighted(decoder).values() if not (decoder.config.tied and layer is decoder.lm_head)]
+    return sum(rows * columns for rows, columns in (layer.shape for layer in layers))
 
 
 def bundle_folder(source: Source) -> Path | None:
@@ -112,7 +117,7 @@ def take_weights(settings: dict[str, Any] | None, tensors: dict[str, Tensor]) ->
         raise Refusal(f"This {method} checkpoint lacks {error.args[0]}.") from error
 
 
-def assemble(config: ModelConfig, context: int, stored: layout.State) -> Decoder:
+def assemble(config: ModelConfig, context: int, stored: layout.Weights) -> Decoder:
     """Every tensor must have its place, and every place its tensor."""
     with torch.device("meta"):
         decoder = Decoder(config, context)

@@ -66,6 +66,7 @@ class DotProductAttention(nn.Module):
 class Attention(Mixer):
     label = "attention"
     reader_names, writer_name = ("q_proj", "k_proj", "v_proj"), "o_proj"
+    rewinds = True
 
     def __init__(self, config: AttentionConfig, dim: int, norm_eps: float) -> None:
         super().__init__()

@@ -35,7 +35,8 @@ FAMILIES = {
     "gemma3_text": Family(qk_norm=True, out_norms=True, norm_offset=1.0, scaled_embedding=True),
 }
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
-LAYER_TYPES = ("full_attention", "sliding_attention")
+FULL, SLIDING = "full_attention", "sliding_attention"
+LAYER_TYPES = (FULL, SLIDING)
 # Each of these changes what a model computes, and the decoder has none of them.
 UNIMPLEMENTED = (
     "attn_logit_softcapping",
@@ -133,17 +134,17 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
     if whole_number("config.json", "head_dim", head_dim, LARGEST["head_dim"]) % 2:
         raise Refusal(f"config.json gives a head_dim of {head_dim}. It must be even, since RoPE turns pairs.")
     window = getattr(hf, "sliding_window", None)
-    kinds = getattr(hf, "layer_types", None) or [LAYER_TYPES[bool(window)]] * hf.num_hidden_layers
+    kinds = getattr(hf, "layer_types", None) or [SLIDING if window else FULL] * hf.num_hidden_layers
     if not isinstance(kinds, list) or len(kinds) != hf.num_hidden_layers:
         raise Refusal(f"config.json must give layer_types as a list of {hf.num_hidden_layers}, one for each layer.")
-    windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == LAYER_TYPES[1] for kind in kinds)
+    windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == SLIDING for kind in kinds)
     if any(windowed):
         whole_number("config.json", "sliding_window", window, LARGEST["sliding_window"])
     if not isinstance(hf.rope_parameters, dict):
         raise Refusal(f"config.json must give rope_parameters as an object, not {hf.rope_parameters!r}.")
     rope, local_rope = (
         Rope.parse(hf.rope_parameters.get(kind, hf.rope_parameters), head_dim, hf.max_position_embeddings)
-        for kind in LAYER_TYPES
+        for kind in (FULL, SLIDING)
     )
     if rope.dims != head_dim and not family.partial_rotary:
         raise Refusal(f"config.json sets partial_rotary_factor, which is not implemented for {source['model_type']}.")

@@ -58,7 +58,7 @@ class Decoder(nn.Module):
     @property
     def rewinds(self) -> bool:
         """Whether its state can go back to an earlier token."""
-        return all(mixer.rewinds for mixer in self.all_mixers)
+        return all(mixer.rewinds or mixer.new_state(1) is None for mixer in self.all_mixers)
 
     def new_state(self, capacity: int) -> list[dict[str, State]]:
         """For each block, the empty states of its mixers."""

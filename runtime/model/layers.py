@@ -16,7 +16,7 @@ SLAB = {"cpu": 2**22, "cuda": 2**26}  # weights converted at once: what a CPU's 
 
 
 class Weighted(nn.Module):
-    """A matrix that is either a float parameter or a `QuantizedWeight`, never both.
+    """A matrix: a float parameter, a `QuantizedWeight`, or for a while a function that computes its rows.
 
     It rests as it was stored, often in a mapped file, and is converted and sent to the device only while it is used.
     """

@@ -36,7 +36,7 @@ class Mixer(nn.Module, ABC):
     writer_name: ClassVar[str]
     # Whether its state can go back to an earlier token, and can skip the filler that pads a batch. A cache of keys and
     # values can. A recurrent state cannot, so its text is read again from the start, and no tokens are drafted.
-    rewinds: ClassVar[bool] = True
+    rewinds: ClassVar[bool] = False
 
     @property
     def readers(self) -> list[Linear]:
@@ -61,9 +61,9 @@ class Mixer(nn.Module, ABC):
     def forward(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
         return self.writer(self.mix(x, positions, state))
 
+    @abstractmethod
     def settings(self) -> list[object]:
         """What it computes by, beyond its weights. A checkpoint's stored check holds only while these are the same."""
-        return []
 
     def new_state(self, capacity: int) -> State | None:
         """An empty state, for up to `capacity` tokens. None if it treats each token by itself."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class Role(Enum):
-    """What a tensor is. A backend picks an encoding by role, never by name or shape."""
+    """What a tensor is. A backend picks the kind of encoding by this."""
 
     ACTIVATION = "activation"
     CONSTANT = "constant"

@@ -14,6 +14,7 @@ class Origin:
     commit: str | None = None  # on the hub
     weights_digest: str | None = None  # None: unknown
     is_float: bool | None = None  # False if another tool had quantized it; None: unknown
+    weight_count: int | None = None  # in its matrices, with a tied head counted once
 
     def __str__(self) -> str:
         return f"{self.name}@{self.commit[:12]}" if self.commit else self.name

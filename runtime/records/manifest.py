@@ -36,9 +36,14 @@ class Manifest:
     seconds: dict[str, float] = field(default_factory=dict)
     files: dict[str, File]  # all but the manifest itself
 
+    @property
+    def phone_file(self) -> File | None:
+        """None if the bundle has no program."""
+        return self.files.get(self.target.phone_file) if self.target else None
+
     def phone_rows(self) -> Rows:
         """What the phone and the app need."""
         if self.target and self.phone_text:
             yield "Longest prompt", f"{self.target.longest_prompt} tokens"
             yield from self.target.rows()
-            yield from self.phone_text.rows(text_runner=self.target.kv_cache == "inplace")
+            yield from self.phone_text.rows(text_runner=self.target.keeps_its_cache)

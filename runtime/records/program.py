@@ -12,19 +12,23 @@ PHONE_PTE = "model.pte"
 
 @dataclass(frozen=True, kw_only=True)
 class Program(ABC):
-    host_file: ClassVar[str] = PHONE_PTE  # the one that this machine runs
+    phone_file: ClassVar[str]  # the name of the file that ships
+    host_file: ClassVar[str]  # of the one that this machine runs: the same, or a twin with the same ops
 
     backend: str
-    executorch_version: str
-    kv_cache: Literal["concat", "inplace"] = "concat"  # the runner keeps the cache, or the program does
     longest_prompt: int
     ops_sha256: str  # of every op, shape, encoding and weight
-    pte_sha256: str | None = None  # of the phone's file, as it was written
+    file_sha256: str | None = None  # of the phone's file, as it was written
 
     @property
     def required_soc(self) -> str | None:
         """None for a program that runs on any phone."""
         return None
+
+    @property
+    def keeps_its_cache(self) -> bool:
+        """If not, the runner passes the cache in and out."""
+        return True
 
     @abstractmethod
     def rows(self) -> Rows:
@@ -33,3 +37,18 @@ class Program(ABC):
     def traffic_by_method(self) -> dict[str, dict[str, int]]:
         """The compiler's estimate of the bytes that one call moves, if it gives one."""
         return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PteProgram(Program):
+    """One that ExecuTorch runs. `runtime.inspect` lists its methods, and `runtime.deploy` can run it on a phone."""
+
+    phone_file: ClassVar[str] = PHONE_PTE
+    host_file: ClassVar[str] = PHONE_PTE
+
+    executorch_version: str
+    kv_cache: Literal["concat", "inplace"] = "concat"
+
+    @property
+    def keeps_its_cache(self) -> bool:
+        return self.kv_cache == "inplace"

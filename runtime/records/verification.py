@@ -33,7 +33,8 @@ class Verification:
     wrong_window: str | None = None  # where a call saw further back than the window, or less far
     twin: Twin | None = None
     damage: str | None = None  # why a file could not be run, or is not what it should be
-    sha256: dict[str, str] = field(default_factory=dict)  # of each `.pte` as it was verified, by its name
+    sha256: dict[str, str] = field(default_factory=dict)  # of each program file as it was verified, by its name
+    phone_file: str = PHONE_PTE  # the one that ships
 
     def mismatches(self) -> list[str]:
         """The parts of the run that are past the tolerance. A KL that is not a number is."""
@@ -56,27 +57,29 @@ class Verification:
         gaps = []
         if self.context is None or self.last_position != self.context - 1:
             gaps.append("The program was not run at the end of its context.")
-        if self.ran == PHONE_PTE:
+        if self.ran == self.phone_file:
             return gaps
         if self.twin is None:
-            gaps.append(f"{PHONE_PTE} was not looked at: only {self.ran} was run.")
+            gaps.append(f"{self.phone_file} was not looked at: only {self.ran} was run.")
         elif not self.twin.identical:
             if not self.twin.weight_bytes:
-                gaps.append(f"The weights in {PHONE_PTE} were not compared: this QNN stores them in an unknown form.")
+                gaps.append(
+                    f"The weights in {self.phone_file} were not compared: this QNN stores them in an unknown form."
+                )
             if not self.twin.as_compiled:
-                gaps.append(f"{PHONE_PTE} was not compared with the digests of what the compiler returned.")
+                gaps.append(f"{self.phone_file} was not compared with the digests of what the compiler returned.")
         return gaps
 
     def rows(self) -> list[tuple[str, str]]:
         """Labelled lines for a table."""
-        where = "on this CPU" if self.ran == PHONE_PTE else "on the emulator"
+        where = "on this CPU" if self.ran == self.phone_file else "on the emulator"
         rows = []
         if self.kl:
             worst = max(self.kl.values(), key=lambda kl: math.inf if math.isnan(kl) else kl)
             rows.append(("Ran", f"{self.ran} {where}: KL {worst:.5f} from eager at worst (limit {self.tolerance})"))
             rows.append(("Positions", self.describe_positions()))
-        if self.damage or self.ran != PHONE_PTE:
-            rows.append((PHONE_PTE, self.describe_phone_file()))
+        if self.damage or self.ran != self.phone_file:
+            rows.append((self.phone_file, self.describe_phone_file()))
         return rows
 
     def describe_positions(self) -> str:

@@ -85,7 +85,7 @@ def test_the_default_folder_is_new_each_time(checkpoint, tmp_path, command, monk
         (["--text", "missing.txt"], "missing.txt"),
         (["--model", "/no/such/folder"], "neither a folder"),
         (["--wrong"], "--wrong"),
-        (["-qmode", "int4", "--kv-bits", 8], "for QNN"),
+        (["-qmode", "int4", "--kv-bits", 8], "--kv_bits would do nothing"),
         (["-qmode", "int8", "--soc_model", "SM8750"], "--soc_model would do nothing"),
         (["--iterations", 5], "16a4w-autoround"),
         (["--effort", "none", "--no-act-order"], "--no-act_order would do nothing"),

@@ -38,7 +38,7 @@ def test_a_librarys_message_loses_its_folders():
 
 
 def test_a_terminal_that_lacks_a_character_still_gets_the_rest(tmp_path):
-    code = "from runtime import cli; raise SystemExit(cli.run(cli.Parser('', ''), lambda _: print('\\u5b89 é'), []))"
+    code = "from runtime.cli.terminal import Parser, run; exit(run(Parser('', ''), lambda _: print('\\u5b89 é'), []))"
     run = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
     )

@@ -139,7 +139,7 @@ def test_two_thirds_of_the_file_zeroed_fail_the_export(checkpoint, command, tmp_
     def damaging(target, model, folder, for_host):
         facts, data = lower(target, model, folder, for_host), (folder / "model.pte").read_bytes()
         (folder / "model.pte").write_bytes(data[: len(data) // 3].ljust(len(data), b"\0"))
-        return replace(facts, pte_sha256=hashlib.sha256((folder / "model.pte").read_bytes()).hexdigest())
+        return replace(facts, file_sha256=hashlib.sha256((folder / "model.pte").read_bytes()).hexdigest())
 
     monkeypatch.setattr(QnnTarget, "lower", damaging)
     flags = "--effort none --max_seq_len 32 --limit 1 --max-kl 99"

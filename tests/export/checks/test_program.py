@@ -142,7 +142,7 @@ def test_a_window_that_is_off_by_one_is_caught_on_qnn(windowed, compiler, tmp_pa
 def test_a_damaged_xnnpack_file_is_a_failure_and_not_an_error(windowed_for_cpu, tmp_path):
     program, path = XnnpackTarget().lower(windowed_for_cpu, tmp_path, True), tmp_path / "model.pte"
     path.write_bytes(path.read_bytes()[:1000])
-    written_so = replace(program, pte_sha256=bundle.sha256(path))
+    written_so = replace(program, file_sha256=bundle.sha256(path))
     for known, cause in ((program, "changed after it was compiled"), (written_so, "could not be run")):
         assert cause in verify_program(windowed_for_cpu, XnnpackTarget(), tmp_path, known, None).failures()[0]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from export import api, llama, pipeline
+from export import api, llama
 from export.workspace import destination
 from runtime import inspect
 
@@ -77,7 +77,7 @@ def test_a_full_disk_at_a_mount_point_leaves_the_earlier_bundle(mounted, checkpo
 
     arguments = "--model", checkpoint, *FAST, "-o", mounted
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "write_json", full)
+        patch.setattr(publishing, "write_json", full)
         assert command(llama, *arguments)[0] == 2
     assert command(inspect, mounted)[0] == 0 and (mounted / "model.pte").exists()
     assert command(llama, *arguments, "--max-kl", 0)[0] == 1 and (mounted / "model.pte").exists()

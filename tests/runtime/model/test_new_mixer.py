@@ -36,7 +36,7 @@ class Previous:
 class Shift(Mixer):
     """Multiplies each token's values by those of the token before."""
 
-    label, reader_names, writer_name, rewinds = "shift", ("in_proj",), "out_proj", False
+    label, reader_names, writer_name = "shift", ("in_proj",), "out_proj"
 
     def __init__(self, dim, width):
         super().__init__()
@@ -54,6 +54,12 @@ class Shift(Mixer):
                 before[:, 0] = state.last
             state.last = values[:, -1]
         return self.mixed(values * before)
+
+    def settings(self):
+        return []
+
+    def state_size(self, tokens):
+        return self.in_proj.shape[0]
 
     def new_state(self, capacity):
         return Previous()
