@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from export import api, llama
+from export import api, llama, publishing
 from export.workspace import destination
 from runtime import inspect
 
