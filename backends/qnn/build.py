@@ -1,28 +1,31 @@
 """Walks the traced parts over a quantized decoder, to build the methods that a stock runner calls."""
 
+from dataclasses import replace
+
 from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
 from backends.ir.builder import Builder
-from backends.ir.graph import Graph, Tensor
+from backends.ir.graph import Graph, Op, Tensor
 from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
+from backends.qnn.methods import Methods
 from backends.qnn.parts import ByHead, layer, stem
-from backends.qnn.visitors import TILE, VISITORS
+from backends.qnn.socs import Soc
+from backends.qnn.visitors import VISITORS, leading, padded
 from runtime.model.attention import AttentionConfig
 from runtime.model.decoder import Decoder
 from runtime.system.errors import Refusal
 
 # With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
 BATCHED_SCORES = 640 * 1024
-# Taken one at a time, narrower heads get wrong scores from QNN 2.53 past the first tile of tokens.
-NARROWEST_LONE_HEAD = 64
-NARROW_SCORES = 2**22  # the largest batch of narrow heads that was seen to be right; twice this was wrong
+# For these HTP generations, QNN 2.53 gets a MatMul wrong unless this number divides its rows.
+MATMUL_ROWS = {69: 8}
 
 
 def finish(graph: Graph, inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
     graph.inputs, graph.outputs = inputs, outputs
     graph.prune()
     for op in reversed(graph.ops):  # a tap after ops that only move data also names the encoding before it
-        for tensor in op.inputs if op.kind in ("Reshape", "Concat") else ():
+        for tensor in op.inputs if op.kind in ("Reshape", "Concat", "StridedSlice") else ():
             tensor.quantization = tensor.quantization or op.output.quantization
         if op.output.quantization is None and op.output.plain is None:
             raise Refusal(f"{op.name} ({op.kind}) has no tap, so its encoding is unknown.")
@@ -37,15 +40,7 @@ def takes_window_mask(decoder: Decoder) -> bool:
 
 def attends_by_head(config: AttentionConfig, count: int, context: int) -> bool:
     """Whether a call of `count` tokens takes one query head at a time."""
-    scores = config.n_heads * count * context
-    if config.head_dim >= NARROWEST_LONE_HEAD or count <= TILE:
-        return count > 1 and scores > BATCHED_SCORES
-    if scores > NARROW_SCORES:
-        raise Refusal(
-            f"At this context, QNN gets heads of {config.head_dim} channels wrong in calls of {count} tokens. "
-            f"Give --prefill_len {TILE}."
-        )
-    return False
+    return count > 1 and config.n_heads * count * context > BATCHED_SCORES
 
 
 def concat_graph(
@@ -89,3 +84,27 @@ def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) 
         (x,) = builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs])
     (codes,) = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, request, [builder.graph.add("Dequantize", "logits", [codes], codes.shape, "float32")])
+
+
+def with_padded_matmuls(graph: Graph, multiple: int) -> Graph:
+    """Each MatMul's first input gets more rows, up to a multiple of this, and their results are cut off again."""
+    rewritten = replace(graph, ops=[])
+    for op in graph.ops:
+        missing = -op.output.shape[-2] % multiple if op.kind == "MatMul" else 0
+        if not missing:
+            rewritten.ops.append(op)
+            continue
+        rewritten.stage = op.stage
+        (left, right), result = op.inputs, op.output
+        taller = padded(rewritten, f"{op.name}.taller", left, -2, missing)
+        shape = (*taller.shape[:-1], result.shape[-1])
+        product = rewritten.add("MatMul", f"{op.name}.all", [taller, right], shape, result.quantization)
+        rewritten.ops.append(Op("StridedSlice", [product], result, {"ranges": leading(result.shape)}, op.stage))
+    return rewritten
+
+
+def for_chip(program: Methods, soc: Soc) -> Methods:
+    """The program in a form that this chip computes rightly. For most, that is the form it has."""
+    multiple = MATMUL_ROWS.get(soc.htp, 1)
+    graphs = {method: with_padded_matmuls(graph, multiple) for method, graph in program.graphs.items()}
+    return replace(program, graphs=graphs)

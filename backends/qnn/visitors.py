@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from backends.ir.builder import Site, Weight, quantized
-from backends.ir.graph import Quantization, Tensor
+from backends.ir.graph import Graph, Quantization, Tensor
 from backends.qnn import constants
 from runtime.quantized.bands import by_width
 from runtime.quantized.taps import Encoding
@@ -21,6 +21,8 @@ from runtime.system.errors import Refusal
 
 aten = torch.ops.aten
 TILE = 32  # channels, or tokens, that the HTP takes at a time
+NARROWEST_HEAD = 64  # in channels; see `multiply`
+PAD_WITH_CONSTANT = np.uint32(0)  # a scheme of QNN's Pad
 
 
 def encoding_of(site: Site, name: str) -> Encoding:
@@ -48,13 +50,26 @@ def indices_of(site: Site, x: Tensor | Weight) -> Tensor:
     return x if isinstance(x, Tensor) else site.constant(x.name, lambda label: constants.integers(label, x.value))
 
 
+def leading(shape: Sequence[int]) -> np.ndarray:
+    """The ranges of a StridedSlice that keeps this many entries from the start of each axis."""
+    return np.array([[0, size, 1] for size in shape], np.int32)
+
+
+def padded(graph: Graph, name: str, x: Tensor, axis: int, count: int) -> Tensor:
+    """`x` with `count` more entries at the end of an axis."""
+    amounts, shape = np.zeros((len(x.shape), 2), np.uint32), list(x.shape)
+    amounts[axis, 1] = count
+    shape[axis] += count
+    return graph.add("Pad", name, [x], shape, x.quantization, scheme=PAD_WITH_CONSTANT, pad_amount=amounts)
+
+
 def in_whole_tiles(site: Site, x: Tensor, weight: QuantizedWeight) -> tuple[Tensor, QuantizedWeight]:
     """QNN 2.53 compiles LPBQ blocks that end in half a tile, and computes them wrongly. They get a block of zeros."""
     *tokens, width = x.shape
     missing = -width % TILE
     if not weight.grid.lpbq or not missing:
         return x, weight
-    ranges = np.array([[0, size, 1] for size in (*tokens, missing)], np.int32)
+    ranges = leading((*tokens, missing))
     filler = site.graph.add(
         "StridedSlice", f"{site.name}.filler", [x], (*tokens, missing), x.quantization, ranges=ranges
     )
@@ -123,6 +138,18 @@ def arithmetic(kind: str) -> Callable[..., Tensor]:
     return lambda site, *inputs: site.add(kind, list(inputs))
 
 
+def multiply(site: Site, *factors: Tensor) -> Tensor:
+    """On narrow heads, QNN 2.53 may give a call's later tokens the rotary rows of its first. They get more channels."""
+    has_heads = len(site.shape) == 4
+    tokens, channels = site.shape[-2:]
+    if not has_heads or tokens == 1 or channels >= NARROWEST_HEAD:
+        return site.add("ElementWiseMultiply", list(factors))
+    missing = NARROWEST_HEAD - channels
+    wider = [padded(site.graph, f"{site.name}.wider.{index}", x, -1, missing) for index, x in enumerate(factors)]
+    product = site.graph.add("ElementWiseMultiply", f"{site.name}.all", wider, (*site.shape[:-1], NARROWEST_HEAD))
+    return site.add("StridedSlice", [product], ranges=leading(site.shape))
+
+
 def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
     """QNN has the exact function only. The tanh form stays within 0.0005 of it."""
     return site.add("Gelu", [x])
@@ -144,7 +171,7 @@ def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
 def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None) -> Tensor:
     if x.shape == site.shape:
         return x
-    ranges = np.array([[0, size, 1] for size in x.shape], np.int32)
+    ranges = leading(x.shape)
     ranges[dim] = slice(start, end).indices(x.shape[dim])
     return site.add("StridedSlice", [x], x.quantization, ranges=ranges)
 
@@ -213,7 +240,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.rms_norm.default: rms_norm,
     aten.softmax.int: softmax,
     aten.add.Tensor: arithmetic("ElementWiseAdd"),
-    aten.mul.Tensor: arithmetic("ElementWiseMultiply"),
+    aten.mul.Tensor: multiply,
     aten.sigmoid.default: arithmetic("Sigmoid"),
     aten.gelu.default: gelu,
     aten.matmul.default: arithmetic("MatMul"),

@@ -6,6 +6,7 @@ import torch
 import tiny
 from backends.qnn import build, lower
 from backends.qnn.host.engine import QnnEngine
+from backends.qnn.socs import find_soc
 from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
@@ -57,13 +58,21 @@ def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeyp
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002
 
 
-def test_narrow_heads_are_right_in_a_long_prefill_call(tmp_path, compiler, monkeypatch):
-    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
-    model = tiny.quantized(tiny.write_checkpoint(tmp_path, max_position_embeddings=512), 512, effort="none")
+def test_narrow_heads_are_right_in_a_long_prefill_call(tmp_path, compiler):
+    """The fault shows only where two layers read the same rotary rows."""
+    source = tiny.write_checkpoint(tmp_path, num_key_value_heads=1, head_dim=48, max_position_embeddings=512)
+    model = tiny.quantized(source, 512, effort="none", calibration_samples=2)
     compiler.compile(lower.build_program(model, 128), "SM8650", tmp_path / "test.pte")
     tokens = tiny.random_tokens(128).tolist()
     with QnnEngine(tmp_path / "test.pte") as engine:
         assert divergence(EagerEngine(model.decoder).feed(tokens), engine.feed(tokens)).mean() < 0.005
+
+
+def test_htp_v69_decodes_several_key_value_heads(tmp_path, compiler):
+    model, soc = one_layer(tmp_path, {"head_dim": 64}, kv_bits=8), find_soc("SM8450")
+    compiler.compile(build.for_chip(lower.build_program(model, CHUNK), soc), soc.model, tmp_path / "test.pte")
+    with QnnEngine(tmp_path / "test.pte") as engine:
+        assert kl_from_eager(model, engine) < 0.005
 
 
 def test_odd_sizes_keep_4_bits_on_xnnpack(tmp_path):

@@ -12,7 +12,6 @@ from export.weights.plan import base_plan
 from runtime.model.layers import weighted
 from runtime.model.norm import RMSNorm
 from runtime.quantized.taps import encodings
-from runtime.system.errors import Refusal
 
 
 def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, command, tmp_path, monkeypatch):
@@ -20,14 +19,6 @@ def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, com
     status, _, errors = command(llama, "--model", checkpoint, "--max_seq_len", 64, "-o", tmp_path / "out")
     assert status == 2 and "No visitor builds aten.sigmoid" in errors
     assert "Calibration" not in errors and not list(tmp_path.iterdir())
-
-
-def test_narrow_heads_at_a_long_context_need_a_short_prefill(tmp_path):
-    model = api.load(tiny.write_checkpoint(tmp_path, max_position_embeddings=2**14), 2**14)
-    grids = base_plan(model.decoder, tiny.settings().grids)
-    with pytest.raises(Refusal, match="--prefill_len 32"):
-        rehearse(model, grids, tiny.settings().target)
-    rehearse(model, grids, tiny.settings(prefill_len=32).target)
 
 
 @pytest.mark.parametrize("mode", ["16a4w", "8da4w"])
