@@ -21,6 +21,7 @@ from export.weights.data_free import as_if_solved, solve_data_free
 from export.weights.fitting import Fitting
 from export.weights.plan import Plan, base_plan, fitted_samples, rare_share
 from export.workspace.steps import Work
+from runtime.checkpoint import layout
 from runtime.checkpoint.record import Rounding
 from runtime.model.decoder import Decoder
 from runtime.model.layers import frozen, grids_of
@@ -139,11 +140,11 @@ def fit_weights(
 
 
 def round_gains_as_stored(decoder: Decoder) -> None:
-    """Some families store each gain less one. Taking that error now makes the model in memory the one that is saved."""
-    offset = decoder.config.family.norm_offset
-    for norm in decoder.modules():
+    """Some families store gains shifted or scaled. With that error taken now, this model is the one that is saved."""
+    for name, norm in decoder.named_modules():
         if isinstance(norm, RMSNorm):
-            norm.weight = frozen(norm.weight - offset + offset)
+            stored = layout.gain_to_stored(decoder.config, f"{name}.weight", norm.weight)
+            norm.weight = frozen(layout.gain_from_stored(decoder.config, f"{name}.weight", stored))
 
 
 @collective

@@ -52,7 +52,8 @@ def model_digest(model: Model) -> str:
         [rope.dims, rope.theta, rope.kind, sorted(rope.scaling.items()), is_stretched(rope, decoder.context)]
         for rope in (config.rope, config.local_rope)
     ]
-    settings = [config.norm_eps, config.attention_scale, *(mixer.settings() for mixer in decoder.all_mixers)]
+    scales = config.embedding_scale, config.attention_scale
+    settings = [config.norm_eps, *scales, *(mixer.settings() for mixer in decoder.all_mixers)]
     ranges = sorted((name, *astuple(encoding)) for name, encoding in encodings(decoder).items())
     rounding = ranges, spikes(decoder), decoder.lm_head.dynamic
     vocabulary = sorted(model.tokenizer.backend.get_vocab().items())

@@ -9,7 +9,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from runtime.model.kv_cache import Extendable, KVCache
-from runtime.model.layers import Linear
+from runtime.model.layers import Linear, Scale
 from runtime.model.mixer import Mixer
 from runtime.model.norm import optional_norm
 from runtime.model.positions import PositionInputs
@@ -23,6 +23,7 @@ class AttentionConfig:
     n_heads: int
     n_kv_heads: int
     head_dim: int
+    scale: float  # of the scores
     rope: Rope
     window: int | None  # how many positions a token sees, itself included; None: all
     qk_norm: bool
@@ -43,6 +44,17 @@ class ApplyRotary(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return self.out(self.straight(x * cos) + self.crossed(self.rope.swap_halves(x) * sin))
+
+
+class NoRotary(nn.Module):
+    """Stands for `ApplyRotary` in a layer without RoPE. Its queries still need the scale that the tables carry."""
+
+    def __init__(self, scale: nn.Module) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, x: Tensor, _cos: Tensor, _sin: Tensor) -> Tensor:
+        return self.scale(x)
 
 
 class DotProductAttention(nn.Module):
@@ -78,7 +90,9 @@ class Attention(Mixer):
         self.o_proj = Linear(q_dim, dim, config.o_bias)
         self.q_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
         self.k_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
-        self.q_rope, self.k_rope = ApplyRotary(config.rope), ApplyRotary(config.rope)
+        turns = config.rope.dims > 0
+        self.q_rope = ApplyRotary(config.rope) if turns else NoRotary(Scale(config.scale, config.head_dim))
+        self.k_rope = ApplyRotary(config.rope) if turns else NoRotary(nn.Identity())
         self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
         self.attend = DotProductAttention()
 
@@ -98,7 +112,7 @@ class Attention(Mixer):
         return self.attend(q, keys, values, positions.mask).transpose(1, 2).reshape(*x.shape[:2], -1)
 
     def settings(self) -> list[object]:
-        return [self.config.n_heads, self.config.window]
+        return [self.config.n_heads, self.config.window, self.config.rope.dims]
 
     def new_state(self, capacity: int) -> KVCache:
         return KVCache(capacity)

@@ -7,33 +7,11 @@ from typing import Any
 
 from runtime.model.attention import AttentionConfig
 from runtime.model.block import FIRST_BRANCH, SECOND_BRANCH, BlockConfig, BranchConfig
+from runtime.model.families import FAMILIES, Family
 from runtime.model.mlp import MlpConfig
 from runtime.model.rope import Rope, positive_number
 from runtime.system.errors import Refusal
 
-
-@dataclass(frozen=True)
-class Family:
-    """What a `model_type` implies, beyond the numbers in its config."""
-
-    qkv_bias: bool = False  # always, whatever attention_bias says
-    qk_norm: bool = False
-    out_norms: bool = False  # attention and the MLP are normalised before they join the residual stream
-    norm_offset: float = 0.0  # checkpoints store each norm's gain less this
-    scaled_embedding: bool = False  # by the square root of the width
-    fused: bool = False  # checkpoints store q, k and v as one matrix, and gate and up as another
-    windows: bool = True
-    partial_rotary: bool = False
-
-
-FAMILIES = {
-    "llama": Family(windows=False),
-    "mistral": Family(),
-    "qwen2": Family(qkv_bias=True),
-    "qwen3": Family(qk_norm=True),
-    "phi3": Family(fused=True, partial_rotary=True),
-    "gemma3_text": Family(qk_norm=True, out_norms=True, norm_offset=1.0, scaled_embedding=True),
-}
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 FULL, SLIDING = "full_attention", "sliding_attention"
 LAYER_TYPES = (FULL, SLIDING)
@@ -52,6 +30,7 @@ UNIMPLEMENTED = (
 LARGEST = {
     "hidden_size": 2**17,
     "intermediate_size": 2**20,
+    "shared_intermediate_size": 2**20,
     "num_hidden_layers": 2**10,
     "num_attention_heads": 2**12,
     "num_key_value_heads": 2**12,
@@ -62,7 +41,10 @@ LARGEST = {
 }
 DERIVED = ("num_key_value_heads", "head_dim", "sliding_window")  # null asks for the default
 SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
-UNREAD = ("quantization_config", "num_labels")  # kept from Transformers, which would build objects of them
+MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+MULTIPLIER_LIMIT = 2**16  # none may be above this, or below its inverse
+# Kept from Transformers, which would build objects of the first two. It stores the last, Mamba's, in a form of its own.
+UNREAD = ("quantization_config", "num_labels", "time_step_limit")
 
 
 @dataclass(frozen=True)
@@ -73,7 +55,9 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     norm_eps: float
+    embedding_scale: float
     attention_scale: float
+    logits_divisor: float  # the decoder's last norm has its gain divided by this
     rope: Rope  # of the blocks that see everything
     local_rope: Rope  # of the local ones
     window: int | None  # how far those see; None if there are none
@@ -98,6 +82,12 @@ def whole_number(file: str, key: str, value: Any, largest: int) -> int:
     return value
 
 
+def check_implemented(settings: dict[str, Any], family: Family) -> None:
+    for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
+        if settings.get(key):
+            raise Refusal(f"config.json sets {key}, which is not implemented for {settings['model_type']}.")
+
+
 def check_values(source: dict[str, Any]) -> None:
     """Before Transformers sees them: it divides by some, and makes lists as long as others."""
     for key, largest in LARGEST.items():
@@ -113,19 +103,58 @@ def check_values(source: dict[str, Any]) -> None:
         positive_number("query_pre_attn_scalar", source["query_pre_attn_scalar"])
 
 
+def multiplier(hf: Any, key: str) -> float:
+    value = positive_number(key, getattr(hf, key), MULTIPLIER_LIMIT)
+    if value < 1 / MULTIPLIER_LIMIT:
+        raise Refusal(f"config.json gives {key} as {value}. It must be at least 1/{MULTIPLIER_LIMIT}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Multipliers:
+    """Granite has all four, and the decoder needs no op in its blocks or head for them.
+
+    Each branch adds r * f(norm(x)) to the stream x, where r is `residual`. The decoder holds x / r, and adds f(norm(x))
+    to that. A norm gives the same for x / r as for x, once its eps is divided by r^2.
+    """
+
+    embedding: float
+    attention: float
+    residual: float = 1.0
+    logits_divisor: float = 1.0
+
+
+def read_multipliers(hf: Any, family: Family, head_dim: int) -> Multipliers:
+    if family.multipliers:
+        return Multipliers(*(multiplier(hf, key) for key in MULTIPLIERS))
+    embedding = hf.hidden_size**0.5 if family.scaled_embedding else 1.0
+    return Multipliers(embedding, attention=getattr(hf, "query_pre_attn_scalar", head_dim) ** -0.5)
+
+
+def rotary_layers(hf: Any) -> list[bool]:
+    """Whether each layer uses RoPE."""
+    count = hf.num_hidden_layers
+    if hasattr(type(hf), "position_embedding_type"):
+        return [hf.position_embedding_type == "rope"] * count
+    if not hasattr(type(hf), "no_rope_layers"):
+        return [True] * count
+    if len(hf.no_rope_layers) < count:
+        raise Refusal(f"config.json must give no_rope_layers as a list of {count}, one for each layer.")
+    return [bool(uses_rope) for uses_rope in hf.no_rope_layers[:count]]  # despite its name, 1 is a layer with RoPE
+
+
 def parse_config(source: dict[str, Any]) -> ModelConfig:
     """Read a Hugging Face `config.json`. Transformers supplies the defaults of absent keys."""
     from transformers import AutoConfig
 
     family = FAMILIES[supported("model_type", source.get("model_type"), FAMILIES)]
-    for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
-        if source.get(key):
-            raise Refusal(f"config.json sets {key}, which is not implemented for {source['model_type']}.")
+    check_implemented(source, family)
     check_values(source)
     try:
         hf = AutoConfig.for_model(**{k: v for k, v in copy.deepcopy(source).items() if k not in UNREAD})
     except Exception as error:  # its validators raise several unrelated types
         raise Refusal(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    check_implemented(vars(hf) | {"model_type": source["model_type"]}, family)  # a default may ask for experts
     kv_heads = hf.num_key_value_heads or hf.num_attention_heads
     if hf.num_attention_heads % kv_heads:
         raise Refusal("config.json: num_attention_heads must be a multiple of num_key_value_heads.")
@@ -151,30 +180,35 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
     activation_key = "hidden_activation" if hasattr(type(hf), "hidden_activation") else "hidden_act"
     attention_bias = getattr(hf, "attention_bias", False) and hasattr(type(hf), "attention_bias")
     activation = supported(activation_key, getattr(hf, activation_key), ACTIVATIONS)
+    multipliers = read_multipliers(hf, family, head_dim)
 
-    def block(local: bool) -> BlockConfig:
+    def block(local: bool, rotary: bool) -> BlockConfig:
+        turning = local_rope if local else rope
         attention = AttentionConfig(
             n_heads=hf.num_attention_heads,
             n_kv_heads=kv_heads,
             head_dim=head_dim,
-            rope=local_rope if local else rope,
+            scale=multipliers.attention,
+            rope=turning if rotary else Rope.still(head_dim),
             window=window if local else None,
             qk_norm=family.qk_norm,
             qkv_bias=family.qkv_bias or attention_bias,
             o_bias=attention_bias,
         )
-        mlp = MlpConfig(hf.intermediate_size, activation, getattr(hf, "mlp_bias", False))
+        mlp = MlpConfig(getattr(hf, family.mlp_width_key), activation, getattr(hf, "mlp_bias", False))
         first = BranchConfig(FIRST_BRANCH, attention, family.out_norms)
         return BlockConfig((first, BranchConfig(SECOND_BRANCH, mlp, family.out_norms)), local)
 
     return ModelConfig(
         family=family,
         dim=hf.hidden_size,
-        blocks=tuple(map(block, windowed)),
+        blocks=tuple(map(block, windowed, rotary_layers(hf))),
         vocab_size=hf.vocab_size,
         max_positions=hf.max_position_embeddings,
-        norm_eps=hf.rms_norm_eps,
-        attention_scale=getattr(hf, "query_pre_attn_scalar", head_dim) ** -0.5,
+        norm_eps=hf.rms_norm_eps / multipliers.residual**2,
+        embedding_scale=multipliers.embedding / multipliers.residual,
+        attention_scale=multipliers.attention,
+        logits_divisor=multipliers.logits_divisor,
         rope=rope,
         local_rope=local_rope,
         window=window if any(windowed) else None,

@@ -28,7 +28,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config, self.context = config, context
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
-        self.embed_scale = Scale(config.dim**0.5, config.dim) if config.family.scaled_embedding else nn.Identity()
+        self.embed_scale = nn.Identity() if config.embedding_scale == 1 else Scale(config.embedding_scale, config.dim)
         self.positions = RotaryTables(config.rope, config.attention_scale, context)
         self.local_positions = (
             RotaryTables(config.local_rope, config.attention_scale, context) if config.window else None

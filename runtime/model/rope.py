@@ -74,6 +74,11 @@ class Rope:
             scaling["attention_factor"] = math.sqrt(1 + math.log(stretch) / math.log(first))
         return cls(head_dim, dims, theta, kind, scaling)
 
+    @classmethod
+    def still(cls, head_dim: int) -> "Rope":
+        """That of a layer without RoPE: no channel turns."""
+        return cls(head_dim, dims=0, theta=1.0, kind="default", scaling={})
+
     def frequencies(self, context: int) -> Tensor:
         """Radians per position, for each pair of channels."""
         plain = 1.0 / self.theta ** (torch.arange(0, self.dims, 2, device="cpu") / self.dims)

@@ -11,7 +11,8 @@ import tiny
 from runtime.checkpoint.hub import HubCheckpoint
 from runtime.checkpoint.load import load_model
 from runtime.checkpoint.save import save_model
-from runtime.model.config import FAMILIES, parse_config
+from runtime.model.config import parse_config
+from runtime.model.families import FAMILIES
 from runtime.model.layers import quantized_weights
 from runtime.quantized.taps import encodings
 from runtime.system.errors import Refusal
@@ -67,12 +68,14 @@ def test_a_truncated_file_is_named(folder, name, named):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_odd_value_in_a_config_is_refused_or_gives_finite_tables(checkpoint, family):
     base = json.loads(Path(checkpoint, "config.json").read_text()) | {"model_type": family}
+    base |= {"num_local_experts": 0, "layer_types": ["full_attention"] * 2}
     ropes = [
         {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
         {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "attention_factor": 1.0},
     ]
     ropes = [rope | {"rope_theta": 1e4, "original_max_position_embeddings": 32} for rope in ropes]
-    keys = [*base, "layer_types", "sliding_window", "rope_scaling", "partial_rotary_factor", "query_pre_attn_scalar"]
+    keys = [*base, "sliding_window", "rope_scaling", "partial_rotary_factor", "query_pre_attn_scalar"]
+    keys += ["residual_multiplier", "logits_scaling", "no_rope_layers", "no_rope_layer_interval"]
     odd = [None, 0, -1, 1.5, True, "8", [], [0], {"a": 1}, float("inf"), 10**40]
     changes = [{key: value} for key in keys for value in odd]
     changes += [{"rope_parameters": rope | {key: value}} for rope in ropes for key in rope for value in odd]

@@ -8,6 +8,7 @@ import transformers
 
 import tiny
 from export import api
+from runtime.system.errors import Refusal
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e3, "partial_rotary_factor": 0.75}
@@ -16,6 +17,9 @@ GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+GRANITE = {"embedding_multiplier": 1.7, "attention_multiplier": 0.12, "residual_multiplier": 0.6, "logits_scaling": 1.3}
+GRANITE_4 = GRANITE | {"family": "granitemoehybrid", "num_local_experts": 0, "shared_intermediate_size": 96}
+GRANITE_4 |= {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
 FAMILIES = {
     "llama 2": {"num_key_value_heads": 4},
     "llama 3.2": {"tie_word_embeddings": True, "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}},
@@ -35,6 +39,8 @@ FAMILIES = {
         "query_pre_attn_scalar": 24,
         "rope_parameters": GEMMA_ROPE,
     },
+    "granite 4": GRANITE_4,
+    "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
 }
 TOKENS = tiny.random_tokens(2, 64)
 
@@ -67,6 +73,30 @@ def test_filler_before_a_row_does_not_change_its_logits(folder):
     padded = decoder.logits(decoder.hidden(TOKENS, pads=torch.tensor([0, 20])))
     torch.testing.assert_close(padded[0], decoder(TOKENS[:1])[0], atol=1e-4, rtol=0)
     torch.testing.assert_close(padded[1, 20:], decoder(TOKENS[1:, 20:])[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        GRANITE | {"family": "granite", "rms_norm_eps": 0.01, "attention_bias": True, "tie_word_embeddings": True},
+        GRANITE_4 | {"position_embedding_type": None},
+        {"family": "smollm3", "no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 12},
+    ],
+)
+def test_other_forms_of_a_family_give_the_logits_of_transformers(tmp_path, settings):
+    expected = tiny.transformers_logits(tiny.write_checkpoint(tmp_path, **settings), TOKENS)
+    torch.testing.assert_close(api.load(tmp_path, 64).decoder(TOKENS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"layer_types": ["attention", "mamba"]}, "layer_types"), ({"num_local_experts": 4}, "num_local_experts")],
+)
+def test_a_granite_that_is_not_dense_attention_is_refused(tmp_path, change, named):
+    config = tiny.write_checkpoint(tmp_path, **GRANITE_4) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(Refusal, match=named):
+        api.load(tmp_path, 64)
 
 
 def test_phi_3_uses_its_short_factors_within_its_first_context(tmp_path):
