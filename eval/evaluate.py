@@ -46,8 +46,9 @@ def evaluate_tasks(
     source: Source, tasks: TaskRun, max_seq_len: int | None = None, execution: Execution = EXACT
 ) -> dict[str, Any]:
     """lm-eval's own results."""
-    from eval.harness import run_tasks
+    from eval.harness import rehearse_tasks, run_tasks
 
     model = Runnable(source, max_seq_len, execution)
+    rehearse_tasks(model.tokenizer, model.context, tasks)
     with model.start() as engine, stage("Tasks"):
         return run_tasks(engine, model.tokenizer, model.context, tasks)

@@ -17,12 +17,41 @@ from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Tokenizer
 
 
-class EngineLM(HFLM):
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, context: int, batch_size: int) -> None:
-        self.engine, self.ours = engine, tokenizer
+def check_greedy(options: dict[str, Any]) -> None:
+    if options.get("do_sample") or options.get("num_beams", 1) > 1:
+        raise Refusal("This task asks for sampling or beam search, and only greedy answers are implemented.")
+
+
+class TokenizingLM(HFLM):
+    """lm-eval's model, with our tokenizer and no weights."""
+
+    def __init__(self, tokenizer: Tokenizer, context: int, batch_size: int) -> None:
         described = SimpleNamespace(device=torch.device("cpu"), config=SimpleNamespace(model_type="halfbyte"))
         backend = copy.deepcopy(tokenizer.backend)  # lm-eval gives it a padding token
         super().__init__(described, backend="causal", tokenizer=backend, max_length=context, batch_size=batch_size)
+
+    def get_model_info(self) -> dict[str, Any]:
+        return {}
+
+
+class RehearsalLM(TokenizingLM):
+    """Refuses each request that could not be run, and gives the others an empty answer."""
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        longest = max((len(continuation) for _, _, continuation in requests), default=0)
+        if longest > self.max_length:
+            raise Refusal(f"A task has an answer of {longest} tokens, past the context. Raise --max_seq_len.")
+        return [(0.0, False)] * len(requests)
+
+    def _model_generate(self, context: Tensor, **options: Any) -> Tensor:
+        check_greedy(options)
+        return context
+
+
+class EngineLM(TokenizingLM):
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, context: int, batch_size: int) -> None:
+        self.engine, self.ours = engine, tokenizer
+        super().__init__(tokenizer, context, batch_size)
 
     def _model_call(self, inps: Tensor, **_: Any) -> Tensor:
         return self.engine.logits(inps)
@@ -30,8 +59,7 @@ class EngineLM(HFLM):
     def _model_generate(
         self, context: Tensor, max_length: int, stop: list[str], attention_mask: Tensor, **options: Any
     ) -> Tensor:
-        if options.get("do_sample") or options.get("num_beams", 1) > 1:
-            raise Refusal("This task asks for sampling or beam search, and only greedy answers are implemented.")
+        check_greedy(options)
         room = max_length - context.shape[1]
         prompts = [row[mask.bool()].tolist() for row, mask in zip(context, attention_mask, strict=True)]
         answers: list[list[int]] = [[] for _ in prompts]
@@ -47,13 +75,21 @@ class EngineLM(HFLM):
         padded = [answer + [self.eot_token_id] * (room - len(answer)) for answer in answers]
         return torch.cat([context, torch.tensor(padded)], 1)
 
-    def get_model_info(self) -> dict[str, Any]:
-        return {}
+
+def rehearse_tasks(tokenizer: Tokenizer, context: int, tasks: TaskRun) -> None:
+    """Make every request with no model, so that a task which cannot run is refused before any work."""
+    try:
+        evaluate(RehearsalLM(tokenizer, context, tasks.batch_size), tasks, predict_only=True)
+    except (AssertionError, ValueError) as error:  # how lm-eval refuses
+        raise Refusal(f"lm-eval cannot run {', '.join(tasks.names)} at a context of {context}: {error}") from error
 
 
 def run_tasks(engine: Engine, tokenizer: Tokenizer, context: int, tasks: TaskRun) -> dict[str, Any]:
     """lm-eval's own results."""
-    model = EngineLM(engine, tokenizer, context, tasks.batch_size)
+    return evaluate(EngineLM(engine, tokenizer, context, tasks.batch_size), tasks)
+
+
+def evaluate(model: TokenizingLM, tasks: TaskRun, predict_only: bool = False) -> dict[str, Any]:
     # lm-eval has no switch for its `git describe`, which prints an error outside a repository.
     without_git = patch("lm_eval.evaluator.get_git_commit_hash", return_value=None)
     with torch.random.fork_rng(devices=[]), without_git:
@@ -64,6 +100,7 @@ def run_tasks(engine: Engine, tokenizer: Tokenizer, context: int, tasks: TaskRun
             limit=tasks.limit,
             num_fewshot=tasks.num_fewshot,
             log_samples=False,
+            predict_only=predict_only,
         )
 
 

@@ -18,6 +18,10 @@ class TaskRun:
     num_fewshot: int | None = None
     batch_size: int = TASK_BATCH
 
+    def __post_init__(self) -> None:
+        if self.num_fewshot is not None and self.num_fewshot < 0:
+            raise Refusal("--num_fewshot must be at least 0.")
+
     @property
     def names(self) -> list[str]:
         return [name for item in self.tasks for name in item.split(",") if name]

@@ -14,12 +14,12 @@ BUILT_IN = Path(__file__).with_name("check.txt")  # written for this project; ne
 
 
 def check_readable(path: Path) -> None:
-    """Refuse a bad file at once, before the model is read."""
-    if not sum(map(bool, read_documents(path))):
+    """Refuse a bad file at once, before the model is read. A pipe can be read only once, so it waits."""
+    if not path.is_fifo() and not sum(map(bool, read_documents(path))):
         raise too_little(path)
 
 
-def too_little(path: Path | None) -> Refusal:
+def too_little(path: Path) -> Refusal:
     return Refusal(f"{path} has too little text to score: it needs at least two tokens.")
 
 
@@ -27,7 +27,10 @@ def windows(tokenizer: Tokenizer, path: Path | None, length: int, limit: int | N
     """The first `limit` windows of up to `length` tokens. The file is read no further than they need."""
     if length < 2:
         raise Refusal("--max_seq_len must be at least 2: a window's first token is not scored.")
-    cut = (window for window in all_windows(tokenizer, path or BUILT_IN, length) if len(window) > 1)
+    if limit is not None and limit < 1:
+        raise Refusal("--limit must be at least 1.")
+    path = path or BUILT_IN
+    cut = (window for window in all_windows(tokenizer, path, length) if len(window) > 1)
     shared: dict[int, int] = {}  # one object for each id: a new one takes four times the room of its place in a list
     scored = [list(map(shared.setdefault, window, window)) for window in islice(cut, limit)]
     if not scored:

@@ -83,7 +83,4 @@ def lower(model: Model, folder: AnyPath, recipe: Recipe | None = None) -> dict[s
     if not model.is_quantized:
         raise Refusal("Only a quantized model can be lowered. Call quantize first.")
     recipe = replace(recipe or Recipe(), output_dir=Path(folder), model=model.source or IN_MEMORY)
-    written, manifest = pipeline.export(recipe, model)
-    if written != Path(folder).expanduser().resolve():
-        raise Refusal(f"Other files appeared in {folder} meanwhile, so the bundle is in {written}.")
-    return manifest
+    return pipeline.export(recipe, model)[1]

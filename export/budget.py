@@ -43,6 +43,7 @@ CUDA_CONTEXT = 800 * MIB  # on the GPU
 STAGE_SCORE_LOGITS = 8  # two models' logits, their logarithms, and the steps of KL between them
 CHECK_LOGITS = 5  # two models' logits for this piece and the last, and the slabs that one is joined from
 SCORE_COPIES = 4  # scores, masked scores, weights, and one of those being rounded
+GRADIENT_SCORE_COPIES = 6  # of one sample's: three steps of attention, and the gradient of each
 BLOCK_BYTES = 10  # for each weight of the block being solved: its source, its transformed form and its codes
 HESSIAN_COPIES = 4  # of the widest layer's: itself, its damped and its reordered form, and its factor
 WIDEST_COPIES = 6  # of that layer's matrix, while it is refitted and rounded
@@ -98,7 +99,9 @@ class Sizes:
     window: int  # tokens in the longest window of the check
 
 
-def sizes_of(decoder: Decoder, plan: Plan, options: QuantizeOptions, solving: bool, window: int) -> Sizes:
+def sizes_of(
+    decoder: Decoder, plan: Plan, options: QuantizeOptions, solving: bool, window: int, sample_length: int
+) -> Sizes:
     blocks = [sum(math.prod(layer.shape) for layer in weighted(block).values()) for block in decoder.blocks]
     table = decoder.config.vocab_size * decoder.config.dim
     samples = fitted_samples(plan, options) if solving else 0
@@ -112,17 +115,19 @@ def sizes_of(decoder: Decoder, plan: Plan, options: QuantizeOptions, solving: bo
         trained=sum(blocks) if options.solver.effort.distill and samples else 0,
         file=weight_bytes(decoder, plan),
         entry=decoder.state_size(1),
-        sample_length=length,
+        sample_length=sample_length,
         fitted_tokens=samples * length / ranks.world(),
         gradient_tokens=min(samples, fisher_samples(options)) * length,
         window=window,
     )
 
 
-def estimate(decoder: Decoder, plan: Plan, settings: Settings, solving: bool, window: int) -> Budget:
-    """`window` is the length of the check's longest."""
+def estimate(
+    decoder: Decoder, plan: Plan, settings: Settings, solving: bool, window: int, sample_length: int
+) -> Budget:
+    """`window` is the length of the check's longest. `sample_length` is past the one asked for if a chat is."""
     target, output = settings.quantize.target, settings.output
-    sizes = sizes_of(decoder, plan, settings.quantize, solving, window)
+    sizes = sizes_of(decoder, plan, settings.quantize, solving, window, sample_length)
     on_gpu, verifies = decoder.device.type == "cuda", output.lowers_for is not None and output.verifies
     observes = target is not None and target.static is not None
     on_device = [checking_memory(decoder, sizes, observes), *(solving_memory(decoder, sizes) if solving else ())]
@@ -159,6 +164,7 @@ def solving_memory(decoder: Decoder, sizes: Sizes) -> list[float]:
     if tokens:
         fitting += FLOAT * (HESSIAN_COPIES * widest**2 + WIDEST_COPIES * widest * dim)
         fitting += FLOAT * tokens * (STREAM_COPIES * dim + widest)
+        fitting += GRADIENT_SCORE_COPIES * FLOAT * sizes.heads * sizes.sample_length**2
     reporting = STAGE_SCORE_LOGITS * logit_bytes(decoder, PROBE_TOKENS)
     distilling = TRAINING_BYTES * sizes.trained + FLOAT * sizes.table if sizes.trained else 0
     return [writing, fitting, reporting, distilling]

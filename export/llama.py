@@ -4,11 +4,11 @@ import argparse
 import sys
 import types
 from collections.abc import Sequence
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Any, get_args, get_origin
 
 from export.recipe import executorch_flags
-from export.recipe.options import Recipe
+from export.recipe.options import OPTIONS, Recipe
 from runtime import defaults, source
 from runtime.cli import terminal
 from runtime.system.marks import collective
@@ -31,9 +31,9 @@ def argument(option: Field[Any]) -> dict[str, Any]:
 def parser() -> terminal.Parser:
     parser = terminal.Parser("export.llama", __doc__)
     parser.usage = "%(prog)s [--model SOURCE] [-qmode SCHEME-SOLVER] [-o OUT] [options]"
-    groups = {option.metadata["group"]: None for option in fields(Recipe)}
+    groups = {option.metadata["group"]: None for option in OPTIONS.values()}
     sections = {title: parser.add_argument_group(title) for title in groups}
-    for option in fields(Recipe):
+    for option in OPTIONS.values():
         flags = [*option.metadata["flags"], f"--{option.name}"]
         section = sections[option.metadata["group"]]
         section.add_argument(*flags, dest=option.name, default=argparse.SUPPRESS, **argument(option))
@@ -44,11 +44,10 @@ def parser() -> terminal.Parser:
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
-    given = {name: value for name, value in vars(args).items() if name in Recipe.__dataclass_fields__}
+    given = {name: value for name, value in vars(args).items() if name in OPTIONS}
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-    return executorch_flags.translate(
-        args, given | {"model": source.from_flags(args, given.get("model"), defaults.MODEL)}
-    )
+    model = source.from_flags(args, given.get("model"), defaults.MODEL)
+    return executorch_flags.translate(args, given | {"model": model, "named": frozenset(given)})
 
 
 @collective

@@ -18,6 +18,7 @@ from runtime.records.serialization import to_json
 from runtime.records.verification import Verification
 from runtime.system.errors import HalfbyteError, Refusal
 from runtime.system.heap import release_freed_memory
+from runtime.system.privacy import without_folders
 from runtime.system.progress import stage
 
 
@@ -55,11 +56,12 @@ def verify_program(
                     try:
                         found = replace(found, twin=trial.compare_twin(digests[ships] == digests[ran]))
                     except HalfbyteError as error:
-                        found = replace(found, damage=f"{ships} is not the program that was verified. {error}")
+                        cause = without_folders(str(error))
+                        found = replace(found, damage=f"{ships} is not the program that was verified. {cause}")
         except Refusal:
             raise
         except HalfbyteError as error:
-            return replace(not_run, damage=f"{ran} could not be run. {error}")
+            return replace(not_run, damage=f"{ran} could not be run. {without_folders(str(error))}")
     if not found.mismatches():
         return found
     with stage("Finding the cause"):

@@ -62,8 +62,8 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
             model = quantized(job, work)
 
             reference = find_reference(model, settings.check.reference)
-            checked = check(model, reference, job.text, job.windows, job.tasks, work)
-            model = replace(model, history=model.history.with_check(checked))
+            checked = check(model, reference, settings.check, job.text, job.windows, job.tasks, work)
+            model = replace(model, history=model.history.with_check(checked, settings.check.max_kl))
             manifest = describe(model, settings, checked)
             if not ranks.is_first():
                 collectives.barrier()  # if the first rank is stopped, going on will take every rank's steps
@@ -81,13 +81,15 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
                     crash, manifest = error, replace(manifest, failure=without_folders(str(error)))
 
             manifest = replace(manifest, seconds=times.seconds | {"Total": time.perf_counter() - began})
-            folder, manifest = publish(manifest, staged, folder, shop.folder)
+            written, manifest = publish(manifest, staged, folder, shop.folder)
         if announce:
-            announce(folder, manifest)
+            announce(written, manifest)
         if crash is None:
             collectives.barrier()
         if judge(manifest).status is Status.FAILED:
-            raise explained(crash, manifest, model, settings, folder)
+            raise explained(crash, manifest, model, settings, written)
+        if written != folder:
+            raise Refusal(f"Other files appeared in {folder} meanwhile, so the bundle is in {written}.")
         return folder, bundle.manifest_json(manifest)
 
 

@@ -10,7 +10,7 @@ from eval.data.documents import Document
 from eval.tasks import TaskRun
 from eval.text import check_readable, windows
 from export import budget
-from export.calibration.samples import user_documents
+from export.calibration.samples import user_documents, user_samples
 from export.checks.quality import describe_text
 from export.checks.rehearsal import rehearse
 from export.quantize.reuse import kept_grids, obstacle
@@ -109,7 +109,7 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     keeps_weights = model.is_quantized and not solves_again
     grids = kept_grids(model) if keeps_weights else base_plan(model.decoder, options.grids)
     samples = 0 if keeps_weights else fitted_samples(grids, options)
-    check_nothing_is_ignored(model, recipe, keeps_weights, fitted=samples > 0)
+    check_nothing_is_ignored(model, recipe, documents, keeps_weights, fitted=samples > 0)
     if 0 < samples < one_for_each():
         raise Refusal(f"Each of the {one_for_each()} ranks needs a sample. Raise --calibration_samples.")
     sized = recipe.target_size if not keeps_weights else None
@@ -119,17 +119,23 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
         spare_bytes(weight_bytes(model.decoder, grids) - narrowed, sized)
     if recipe.reference:
         load_reference(model, recipe.reference)
-        model = replace(model, origin_places=(canonical(recipe.reference), *model.origin_places))
+        if model.history.origin.is_float is not False:  # another tool's checkpoint is its own origin
+            model = replace(model, origin_places=(canonical(recipe.reference), *model.origin_places))
     if recipe.save_format == "fake" and load_origin(model) is None:
         raise Refusal("--save-format fake keeps the float weights, and they were not found. Give --reference.")
 
     text = recipe.text and Path(recipe.text)
-    cut = windows(model.tokenizer, text, model.decoder.context, None if tasks.names else recipe.limit)
-    estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, max(map(len, cut)))
+    cut = windows(model.tokenizer, text, model.decoder.context, settings.check.windows)
+    if tasks.names:
+        from eval.harness import rehearse_tasks  # slow to import
+
+        rehearse_tasks(model.tokenizer, model.decoder.context, tasks)
+    sample_length = user_samples(model, options.calibration, documents, samples).shape[1]
+    estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, max(map(len, cut)), sample_length)
     budget.require(estimate, device, scratch)
     if target and (recipe.lowers or sized):  # a size is measured by compiling
         rehearse(model, grids, target)
     if solves_again:
         note(f"{solves_again}, so the weights must be solved again.")
         activations.clear(model.decoder)
-    return Job(settings, model, keeps_weights, solves_again, documents, describe_text(text), cut, tasks, estimate)
+    return Job(settings, model, keeps_weights, solves_again, documents, describe_text(text, cut), cut, tasks, estimate)

@@ -18,6 +18,8 @@ from runtime.system.marks import collective
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 
+LARGEST_BATCH = 1024
+
 
 def parser() -> terminal.Parser:
     parser = terminal.Parser("runtime.bench", __doc__)
@@ -49,6 +51,8 @@ def check_flags(args: argparse.Namespace) -> None:
         raise Refusal("--max_new_tokens must be at least 2, since the first token takes no decode step.")
     if (args.chat or args.speculate) and args.prompt is None:
         raise Refusal("--chat and --speculate need real text. Give --prompt.")
+    if args.batch_size > LARGEST_BATCH:
+        raise Refusal(f"--batch_size may be at most {LARGEST_BATCH}.")
     if args.speculate and args.batch_size > 1:
         raise Refusal("Speculation works on one sequence. Drop --speculate or --batch_size.")
     if args.profile and (args.profile.exists() or not args.profile.absolute().parent.is_dir()):

@@ -1,6 +1,7 @@
 """The folder that an export makes."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,14 @@ def describe_file(path: Path) -> File:
     return File(path.stat().st_size, sha256(path))
 
 
-def describe_files(folder: Path) -> dict[str, File]:
+def file_names(folder: Path) -> list[str]:
     """All but the manifest."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-    return {name: describe_file(folder / name) for name in names if name != MANIFEST}
+    return [name for name in names if name != MANIFEST]
+
+
+def describe_files(folder: Path) -> dict[str, File]:
+    return {name: describe_file(folder / name) for name in file_names(folder)}
 
 
 def manifest_json(manifest: Manifest) -> dict[str, Any]:
@@ -67,6 +72,16 @@ def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
     return listed is not None and (folder / name).is_file() and sha256(folder / name) == listed.sha256
 
 
+def require_intact(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if not is_intact(folder, manifest, name):
+            raise Refusal(f"{folder / name} is missing or is not the file that was exported. Copy it again.")
+
+
+def checkpoint_files(manifest: Manifest) -> list[str]:
+    return [name for name in manifest.files if name.startswith(f"{QUANTIZED}/")]
+
+
 def host_program(folder: Path, manifest: Manifest) -> tuple[Path, Backend]:
     """The bundle's program that this machine can run, and its backend."""
     program = manifest.target
@@ -76,6 +91,6 @@ def host_program(folder: Path, manifest: Manifest) -> tuple[Path, Backend]:
             f"{folder} has no {name}, which --no-verify, --eval-only and a failed export leave out.\n"
             f"Give {folder / QUANTIZED} instead, or pass that to export.llama as --model."
         )
-    if not is_intact(folder, manifest, program.host_file):
-        raise Refusal(f"{folder / program.host_file} is missing or is not the file that was exported. Copy it again.")
+    settings = [name for name in checkpoint_files(manifest) if not name.endswith(".safetensors")]  # the tokenizer's
+    require_intact(folder, manifest, [program.host_file, *settings])
     return folder / program.host_file, find_backend(program.backend)

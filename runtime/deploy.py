@@ -47,11 +47,11 @@ def command(args: argparse.Namespace) -> None:
     model = Runnable(str(args.bundle / bundle.QUANTIZED), plan.manifest.context)
     prompt = Conversation(model.tokenizer, model.context, args.chat).prompt(args.prompt)
     if args.dry_run:
-        print(*script(plan, prompt, args.max_new_tokens), sep="\n")
+        terminal.show("\n".join(script(plan, prompt, args.max_new_tokens)))
         return
 
     result = run_on_phone(plan, prompt, args.max_new_tokens)
-    print(model.tokenizer.decode(result["tokens"]), *speeds(result), sep="\n", flush=True)
+    terminal.show("\n".join([model.tokenizer.decode(result["tokens"]), *speeds(result)]))
     with model.start() as eager:
         agreement = compare(eager, prompt, result["tokens"])
     print(

@@ -75,7 +75,7 @@ def command(args: argparse.Namespace) -> None:
         for text in turns() if args.prompt is None else [args.prompt]:
             began = time.perf_counter()
             for piece in talk.reply(engine, text, args.max_new_tokens, decoding):
-                print(piece, end="", flush=True)
+                terminal.show(piece, end="")
             print(flush=True)
             seconds, written = time.perf_counter() - began, len(talk.answer)
             kept = f" ({talk.reused} more were in the cache)" if talk.reused else ""

@@ -32,6 +32,7 @@ def parser() -> terminal.Parser:
 class Inspection:
     manifest: Manifest
     damaged: list[str]  # the files that are missing or changed
+    added: list[str]  # those that the export did not write, and that the verdict says nothing of
     methods: list[Method]
 
     @property
@@ -44,8 +45,9 @@ def inspect(folder: Path) -> Inspection:
         raise Refusal(f"{folder} is not a bundle. Give the folder that holds {bundle.MANIFEST}.")
     manifest = bundle.read_manifest(folder)
     damaged = [name for name in manifest.files if not bundle.is_intact(folder, manifest, name)]
+    added = [name for name in bundle.file_names(folder) if name not in manifest.files]
     readable = isinstance(manifest.target, PteProgram) and PHONE_PTE in manifest.files and PHONE_PTE not in damaged
-    return Inspection(manifest, damaged, methods(folder / PHONE_PTE) if readable else [])
+    return Inspection(manifest, damaged, added, methods(folder / PHONE_PTE) if readable else [])
 
 
 def runs(ports: list[str]) -> str:
@@ -70,6 +72,8 @@ def rows(found: Inspection) -> Rows:
         yield from manifest.verification.rows()
     for name, file in manifest.files.items():
         yield name, f"{file.bytes:,} bytes, {'MISSING OR CHANGED' if name in found.damaged else 'SHA-256 matches'}"
+    for name in found.added:
+        yield name, "not written by the export, and not verified"
     yield from found.verdict.rows()
 
 
@@ -82,6 +86,7 @@ def as_json(found: Inspection, folder: Path) -> dict[str, Any]:
         **{key: stored.get(key) for key in ("source", "context", "target", "verification")},
         "origin": stored["solved"]["origin"],
         "files": {name: {"bytes": file.bytes, "intact": name not in found.damaged} for name, file in files},
+        "added_files": found.added,
         "methods": [to_json(method) for method in found.methods],
     }
 

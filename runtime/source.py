@@ -27,7 +27,7 @@ def canonical(source: Source) -> Source:
     """A name for the source that still finds it from another working directory."""
 
     def absolute(name: str) -> str:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         return str(path.absolute()) if path.exists() else name
 
     if isinstance(source, str):
@@ -38,14 +38,15 @@ def canonical(source: Source) -> Source:
 def paths(source: Source) -> list[Path]:
     """Those of its files and folders that are on this machine."""
     names = [source] if isinstance(source, str) else [source.checkpoint, source.tokenizer, source.params]
-    return [path for name in names if name and (path := Path(name).expanduser()).exists()]
+    return [path for name in names if name and (path := Path(os.path.expanduser(name))).exists()]
 
 
 def public_name(source: Source) -> str:
     """A hub id, or the last name of a path, since the folders above it are nobody else's business."""
-    if not (found := paths(source)):
-        return printable(str(source).partition("@")[0])
-    return last_name(os.path.abspath(found[0]))
+    if found := paths(source):
+        return last_name(os.path.abspath(found[0]))
+    name = str(source)
+    return last_name(name) if os.path.isabs(name) else printable(name.partition("@")[0])  # a folder may be gone
 
 
 def to_json(source: Source | None) -> Any:
@@ -76,4 +77,6 @@ def from_flags(args: argparse.Namespace, named: str | None, default: str | None 
         raise Refusal("-p and -t go with -c, the checkpoint. A hub id or folder brings its own.")
     if not (name := named or default):
         raise Refusal("Name the model: a hub id, a checkpoint folder, a bundle, or -c, -p and -t.")
+    if args.revision and paths(name):
+        raise Refusal(f"--revision is for a hub id, and {name} is on this machine. Drop it.")
     return f"{name}@{args.revision}" if args.revision else name

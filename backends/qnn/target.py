@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backends.qnn import encodings
 from backends.qnn.backend import EMULATOR_PTE, QnnProgram
-from backends.qnn.build import takes_window_mask
+from backends.qnn.build import for_chip, takes_window_mask
 from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import Compiler, build_program
@@ -127,7 +127,7 @@ class QnnTarget(Target):
 
     def build(self, model: Model) -> Methods:
         shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
-        return build_program(model, self.prefill_length(model.decoder), shards)
+        return for_chip(build_program(model, self.prefill_length(model.decoder), shards), self.soc)
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> QnnProgram:
         soc, context, prefill = self.soc, model.decoder.context, self.prefill_length(model.decoder)

@@ -15,13 +15,16 @@ CHAT_KEYS = ("messages", "conversations", "conversation")
 QUESTION_KEYS = ("instruction", "prompt", "question")
 DETAIL_KEYS = ("input", "context")  # what the question is about, as in Alpaca
 ANSWER_KEYS = ("output", "completion", "response", "answer")
-KEYS = frozenset(("text", "system", "tools", "functions", *CHAT_KEYS, *QUESTION_KEYS, *DETAIL_KEYS, *ANSWER_KEYS))
+SYSTEM_KEYS = ("system", "system_prompt")
+TOOL_KEYS = ("tools", "functions")
+KEYS = frozenset(("text", "history", *SYSTEM_KEYS, *TOOL_KEYS, *CHAT_KEYS, *QUESTION_KEYS, *DETAIL_KEYS, *ANSWER_KEYS))
 # ShareGPT's and OpenAI's names for the roles that chat templates know.
 ROLES = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
     "bot": "assistant",
+    "model": "assistant",
     "developer": "system",
     "function": "tool",
     "observation": "tool",
@@ -84,6 +87,7 @@ def parse_record(value: Any, where: str) -> Document:
         value = {"messages": value}
     elif not isinstance(value, dict):
         value = {"text": value}
+    value = {key.lower(): item for key, item in value.items()}
     # A table has a cell for every column, so an empty one stands for an absent key.
     fields = {key: item for key, item in value.items() if key in KEYS and item not in (None, "", [])}
     turns, question, answer = (first_of(fields, keys) for keys in (CHAT_KEYS, QUESTION_KEYS, ANSWER_KEYS))
@@ -91,22 +95,52 @@ def parse_record(value: Any, where: str) -> Document:
         return chat_of(decoded(turns), fields, where)
     if "text" in fields:
         return text_of(fields["text"])
-    if isinstance(question, list) and isinstance(answer, list):  # a prompt and a completion, each as messages
-        return chat_of(question + answer, fields, where)
+    if is_messages(question):  # a prompt as messages, whose completion may be either
+        reply = (
+            [{"role": "assistant", "content": answer_text(answer)}] if answer and not is_messages(answer) else answer
+        )
+        return chat_of(question + (reply or []), fields, where)
     if value.keys() & {*QUESTION_KEYS, *DETAIL_KEYS} and value.keys() & set(ANSWER_KEYS):
-        asked = SEPARATOR.join(filter(None, map(text_of, (question, first_of(fields, DETAIL_KEYS)))))
-        answered = text_of(answer)
+        asked, answered = question_text(fields), answer_text(answer)
         if not asked:
             return answered
-        turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+        turns = [*earlier_turns(fields), {"role": "user", "content": asked}]
+        turns += [{"role": "assistant", "content": answered}] if answered else []
         joint = "" if "completion" in fields else SEPARATOR  # a completion goes straight on from its prompt
-        return chat_of(turns if answered else turns[:1], fields, where, asked + joint + answered)
+        return chat_of(turns, fields, where, asked + joint + answered)
     if value.keys() & {"text", *CHAT_KEYS}:
         return ""
     raise BadRecord(
         "must be a record with text, messages, conversations, instruction and output, or prompt and completion. "
         f"Its keys are {json.dumps(list(value))[:80]}."
     )
+
+
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in value)
+
+
+def question_text(fields: dict[str, Any]) -> str:
+    """Every part of it, once. Some sets have a `prompt` that holds the other parts."""
+    parts = list(dict.fromkeys(text_of(fields[key]) for key in (*QUESTION_KEYS, *DETAIL_KEYS) if key in fields))
+    prompt = text_of(fields.get("prompt"))
+    return SEPARATOR.join(part for part in parts if part == prompt or part not in prompt)
+
+
+def answer_text(answer: Any) -> str:
+    """A sum's may be a number."""
+    return json.dumps(answer) if isinstance(answer, int | float) else text_of(answer)
+
+
+def earlier_turns(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Alpaca's `history` is a list of questions, each with its answer."""
+    history = decoded(fields.get("history", []))
+    if is_messages(history):
+        return history
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRecord("must give its history as a list of [question, answer] pairs.")
+    roles = "user", "assistant"
+    return [{"role": role, "content": said} for pair in history for role, said in zip(roles, pair, strict=True)]
 
 
 def first_of(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -145,9 +179,9 @@ def chat_of(turns: Any, fields: dict[str, Any], where: str, as_text: str | None 
     messages = [message_of(turn) for turn in objects(turns, "its messages")]
     if not messages:
         return ""
-    if "system" in fields and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": text_of(fields["system"])})
-    tools = objects(decoded(first_of(fields, ("tools", "functions"))) or [], "its tools")
+    if (system := first_of(fields, SYSTEM_KEYS)) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": text_of(system)})
+    tools = objects(decoded(first_of(fields, TOOL_KEYS)) or [], "its tools")
     return Chat(messages, list(map(as_function, tools)) or None, as_text, where)
 
 
@@ -160,7 +194,7 @@ def message_of(turn: dict[str, Any]) -> dict[str, Any]:
     """Other keys, such as `name` and `tool_call_id`, are left for the template."""
     rest = {key: value for key, value in turn.items() if value is not None}
     role = rest.pop("role", None) or rest.pop("from", None)
-    content = rest.pop("content", None) or rest.pop("value", None)
+    content = rest.pop("content") if "content" in rest else rest.pop("value", None)
     calls = rest.pop("tool_calls", None) or ([rest.pop("function_call")] if "function_call" in rest else [])
     if not isinstance(role, str) or not (calls or "content" in turn or "value" in turn):
         raise BadRecord('must give each message as {"role": ..., "content": ...} or {"from": ..., "value": ...}.')
@@ -168,7 +202,8 @@ def message_of(turn: dict[str, Any]) -> dict[str, Any]:
     if role == "function_call":  # ShareGPT's turn for a call, whose value is JSON
         call = decoded(content)
         role, content, calls = "assistant", None, call if isinstance(call, list) else [call]
-    if isinstance(content, dict) and ROLES.get(role, role) == "tool":
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    if ROLES.get(role, role) == "tool" and not (is_parts or content is None or isinstance(content, str)):
         content = json.dumps(content, ensure_ascii=False, default=str)
     message = {"role": ROLES.get(role, role), "content": text_of(content), **rest}
     if calls:

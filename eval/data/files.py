@@ -25,12 +25,13 @@ MAX_RECORD = 2**26  # characters
 PIECE = 2**16  # characters read at a time
 PARQUET_ROWS = 256  # rows read at a time
 HEADER_LINES = 20  # a CSV file's header is among its first this many
-DELIMITERS = ",;\t|"
+DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # a table of one column gets the first
 GZIP_MAGIC, PARQUET_MAGIC = b"\x1f\x8b", b"PAR1\x15"
-JSON_SUFFIXES, CSV_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte that is not UTF-8
 OPENS_OBJECT = re.compile(r'[\s\[]*\{\s*"')
-OPENS_ARRAY = re.compile(r'\s*\[(?!\s*\{\s*"(role|content|from)")')  # a list of messages is one record
+# An array of records. A list of messages is not that, but one record.
+OPENS_ARRAY = re.compile(r'\s*\[(?!\s*\{\s*"(role"|content"|from"\s*:\s*"(system|human|user|gpt)"))')
 BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
@@ -65,8 +66,8 @@ def read_data(path: Path, columns: Collection[str]) -> Iterator[str | Record]:
             suffix = Path(path.name.lower().removesuffix(".gz")).suffix
             if suffix in JSON_SUFFIXES or looks_like_json(head):
                 yield from json_records(path, pieces)
-            elif suffix in CSV_SUFFIXES:
-                yield from csv_records(path, pieces, find_header(path, head, columns), columns)
+            elif suffix in DELIMITERS:
+                yield from csv_records(path, pieces, find_header(path, head, columns, suffix), columns)
             else:
                 yield from pieces
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -168,11 +169,11 @@ def column_name(cell: str) -> str:
     return cell.strip().strip('"').lower()
 
 
-def find_header(path: Path, head: str, columns: Collection[str]) -> Header:
+def find_header(path: Path, head: str, columns: Collection[str], suffix: str) -> Header:
     """The first line that names a known column. Spreadsheets may put a title above it, and have several delimiters."""
     lines = head.split("\n")[:HEADER_LINES]
     for number, line in enumerate(lines, 1):
-        for delimiter in DELIMITERS:
+        for delimiter in DELIMITERS[suffix]:
             if any(column_name(cell) in columns for cell in line.split(delimiter)):
                 return Header(number, delimiter, padded=f"{delimiter} " in line)
     raise no_column(str(path), lines[0])
@@ -238,11 +239,11 @@ def parquet_records(path: Path, columns: Collection[str]) -> Iterator[Record]:
         metadata = pyarrow.parquet.read_metadata(path)
         check_size(path, sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups)))
         names = metadata.schema.to_arrow_schema().names
-        check_columns(str(path), names, columns)
+        check_columns(str(path), list(map(column_name, names)), columns)
         with tempfile.TemporaryDirectory() as scratch:
             link = Path(scratch, "data.parquet")  # `datasets` would take the user's name as a pattern or a URL
             link.symlink_to(path.absolute())
-            wanted = [name for name in names if name in columns]
+            wanted = [name for name in names if column_name(name) in columns]
             rows = datasets.IterableDataset.from_parquet(
                 str(link), columns=wanted, batch_size=PARQUET_ROWS, cache_dir=scratch
             )

@@ -24,6 +24,7 @@ HELD_OUT = 8  # samples kept from the solver, on which the tool makes its own ch
 RANGE_TOKENS = 2048
 FIRST_TOKENS = 256
 RANGE_SAMPLES, RANGE_LENGTH = 16, 128  # all that is needed when no weight is fitted to data
+CHAT_TOKENS = 2048  # a chat may stretch the samples this far. Their attention takes memory as the square of that
 PASSAGE = 8  # characters for each token of a sample, so a passage is a few samples' worth
 KEPT = 32  # characters kept of a file for each token wanted; no tokenizer's tokens are as long on average
 
@@ -63,12 +64,12 @@ def user_documents(options: CalibrationOptions) -> list[Document]:
 
 
 def cut_samples(
-    documents: list[Document], tokenizer: Tokenizer, count: int, length: int, seed: int, context: int | None = None
+    documents: list[Document], tokenizer: Tokenizer, count: int, length: int, seed: int, longest: int | None = None
 ) -> Tensor:
     """Up to `count` samples of `length` tokens, drawn evenly from the documents. Only those drawn are tokenized.
 
     A chat is never cut from its system prompt. If one is longer than `length`, the samples are as long as it is,
-    up to `context`, and there are fewer of them.
+    up to `longest`, and there are fewer of them.
     """
     rng, tokens = random.Random(seed), count * length
     parts = list(passages((for_model(document, tokenizer) for document in documents), PASSAGE * length))
@@ -81,7 +82,7 @@ def cut_samples(
         if isinstance(part, str):
             sequences = [tokenizer.encode(part + SEPARATOR)]
         else:
-            sequences = chat_sequences(part, tokenizer, context or length)
+            sequences = chat_sequences(part, tokenizer, longest or length)
         drawn += [(ids, not isinstance(part, str)) for ids in sequences]
         room -= sum(map(len, sequences))
     longer = max([length, *(len(ids) for ids, is_chat in drawn if is_chat)])
@@ -114,13 +115,24 @@ def as_many_tokens(count: int, length: int, longer: int) -> int:
     return math.ceil(count * length / longer)
 
 
+def wanted_samples(model: Model, options: CalibrationOptions, count: int) -> tuple[int, int]:
+    """How many, with those held out, and of what length. With a `count` of 0, they are for the ranges alone."""
+    length = min(options.seq_length, model.decoder.context)
+    return (count + HELD_OUT, length) if count else (RANGE_SAMPLES, min(length, RANGE_LENGTH))
+
+
+def user_samples(model: Model, options: CalibrationOptions, documents: list[Document], count: int) -> Tensor:
+    """Those that the documents supply. Even if that is none, the result's width is that of every sample."""
+    wanted, length = wanted_samples(model, options, count)
+    longest = min(model.decoder.context, max(length, CHAT_TOKENS))
+    return cut_samples(documents, model.tokenizer, wanted, length, options.seed, longest)
+
+
 @collective
 def gather(model: Model, options: CalibrationOptions, documents: list[Document], count: int) -> Calibration:
     """`count` samples' worth of tokens, and some held out. The model writes what the user's documents do not supply."""
-    context = model.decoder.context
-    length = min(options.seq_length, context, *(() if count else (RANGE_LENGTH,)))
-    wanted = count + HELD_OUT if count else RANGE_SAMPLES
-    given = cut_samples(documents, model.tokenizer, wanted, length, options.seed, context)
+    wanted, length = wanted_samples(model, options, count)
+    given = user_samples(model, options, documents, count)
     longer = given.shape[1]
     total, held_out = as_many_tokens(wanted, length, longer), as_many_tokens(HELD_OUT, length, longer)
     if count:

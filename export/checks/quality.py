@@ -6,8 +6,9 @@ from pathlib import Path
 from eval.answers import check_answers
 from eval.metrics import score
 from eval.tasks import TaskRun
+from export.recipe.settings import CheckOptions
 from export.workspace.steps import Work, file_digest, input_digest
-from runtime.checkpoint.digests import model_digest
+from runtime.checkpoint.digests import digest, model_digest
 from runtime.checkpoint.origin import load_origin, load_reference
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model import activations
@@ -40,26 +41,35 @@ def find_reference(model: Model, given: Source | None) -> Reference:
     return Reference(found, str(origin), Against.IMPORTED if found.is_quantized else Against.FLOAT)
 
 
-def describe_text(path: Path | None) -> Text:
-    return Text(last_name(path), file_digest(Path(path)).hex()) if path else Text()
+def describe_text(path: Path | None, windows: list[list[int]]) -> Text:
+    if path is None:
+        return Text()
+    return Text(last_name(path), digest(windows) if path.is_fifo() else file_digest(path).hex())
 
 
-def stored_check(model: Model, text: Text) -> Check | None:
-    """The latest check of this very model against the float one, on this text or, for the built-in one, on any."""
-    digest, context = model_digest(model), model.decoder.context
+def stored_check(model: Model, text: Text, windows: list[list[int]]) -> Check | None:
+    """The latest check of this very model against the float one, on any text unless the user names one."""
+    tokens = sum(len(window) - 1 for window in windows)
+    now, context = model_digest(model), model.decoder.context
     for check in reversed(model.history.checks):
-        holds = check.against is Against.FLOAT and check.model_digest == digest and context <= (check.context or 0)
-        if holds and text.digest in (None, check.on.digest):
+        holds = check.against is Against.FLOAT and check.model_digest == now and context <= (check.context or 0)
+        if holds and (text.digest is None or (text.digest == check.on.digest and check.covers(tokens))):
             return check
     return None
 
 
 @collective
 def check(
-    model: Model, reference: Reference, text: Text, windows: list[list[int]], tasks: TaskRun, work: Work
+    model: Model,
+    reference: Reference,
+    options: CheckOptions,
+    text: Text,
+    windows: list[list[int]],
+    tasks: TaskRun,
+    work: Work,
 ) -> Check:
     """Without the float model, the checkpoint's own earlier check stands, if nothing that it covers has changed."""
-    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, text)):
+    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, text, windows)):
         note(f"{model.history.origin} was not found, so the check that this checkpoint stores is used.")
         return stored
     engine, expected, tokenizer = EagerEngine(model.decoder), EagerEngine(reference.model.decoder), model.tokenizer
@@ -84,4 +94,5 @@ def check(
         on=text,
         model_digest=model_digest(model),
         context=model.decoder.context,
+        is_partial=options.windows is not None and len(windows) >= options.windows,
     )

@@ -6,18 +6,20 @@ from backends.target import Target
 from eval.data.documents import Document
 from export.calibration.samples import gather
 from export.quantize.activations import fit_biases, quantize_activations
-from export.quantize.stages import calibrate
+from export.quantize.stages import DYNAMIC_STAGE, STATIC_STAGE, calibrate
+from export.recipe.idle_options import GOAL_OPTIONS
 from export.recipe.settings import QuantizeOptions
 from export.solvers import SOLVERS
 from export.weights.data_free import solve_tall
 from export.weights.plan import EMBEDDING, Plan
 from export.workspace.steps import Work
+from runtime.checkpoint.record import Rounding
 from runtime.model import activations
 from runtime.model.layers import grids_of, quantized_weights, weighted
 from runtime.model.model import Model
 from runtime.quantized.weights import Grid
 from runtime.system.marks import collective
-from runtime.system.progress import stage
+from runtime.system.progress import note, stage
 
 
 def obstacle(model: Model, target: Target | None) -> str | None:
@@ -41,21 +43,34 @@ def kept_grids(model: Model) -> Plan:
 
 @collective
 def keep_weights(model: Model, options: QuantizeOptions, documents: list[Document], work: Work) -> Model:
-    """The model, with its activations rounded as the target does. Its ranges are kept too, where they still hold."""
+    """The model, with its activations rounded as the target does, and a history that is still true."""
+    history, before = replace(model.history, scheme=options.grids.scheme.name), Rounding.of(model.decoder)
+    round_activations(model, options, documents, work)
+    if Rounding.of(model.decoder) != before:
+        stages = {name: kl for name, kl in history.stages.items() if name not in (STATIC_STAGE, DYNAMIC_STAGE)}
+        history = replace(history, stages=stages)
+    if history.missed_target and not options.goal:  # the user takes the model without it
+        history = replace(history, missed_target=None, recipe=history.recipe | dict.fromkeys(GOAL_OPTIONS))
+    return replace(model, history=history)
+
+
+@collective
+def round_activations(model: Model, options: QuantizeOptions, documents: list[Document], work: Work) -> None:
+    """Static ranges are kept, where they still hold."""
     target, decoder, seed = options.target, model.decoder, options.solver.seed
-    model = replace(model, history=replace(model.history, scheme=options.grids.scheme.name, missed_target=None))
     if target is None:
         activations.clear(decoder)
-        return model
+        return
     for layer in weighted(decoder).values():  # other tools leave the head and the embedding in float
         if layer.quantized is None:
             solve_tall(layer, layer.matrix, Grid(8), SOLVERS["rtn"])
     if target.static is None:
         quantize_activations(model, None, target)
     elif documents or activations.cache_bits(decoder) not in target.static.cache_widths:
+        if not documents and (used := model.history.calibration) and used.documents_digest:
+            note("The activation ranges are measured again, without your calibration data. Give it again to use it.")
         with stage("Activation ranges"):
             work = work.part("activations", target, options.calibration, documents)
             calibrate(model, lambda: gather(model, options.calibration, documents, 0), target, seed, work)
     else:
         fit_biases(model, target)  # format 1 left that undone
-    return model

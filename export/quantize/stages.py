@@ -22,6 +22,7 @@ from export.weights.fitting import Fitting
 from export.weights.plan import Plan, base_plan, fitted_samples, rare_share
 from export.workspace.steps import Work
 from runtime.checkpoint import layout
+from runtime.checkpoint.digests import digest
 from runtime.checkpoint.record import Rounding
 from runtime.model.decoder import Decoder
 from runtime.model.layers import frozen, grids_of
@@ -31,6 +32,7 @@ from runtime.records.history import CalibrationUse, History
 from runtime.system.marks import collective
 from runtime.system.progress import stage
 
+STATIC_STAGE, DYNAMIC_STAGE = "static activations and cache", "dynamic activations"
 KEY_SAMPLES = 4  # on which the keys' sizes are measured
 
 
@@ -82,17 +84,20 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
     if target:
         with stage("Activation ranges"):
             calibrate(quantized, lambda: calibration, target, solver.seed, work)
-            scores.add("static activations and cache" if target.static else "dynamic activations", solved.decoder)
+            scores.add(STATIC_STAGE if target.static else DYNAMIC_STAGE, solved.decoder)
 
     history = History(
         origin=model.history.origin,
         scheme=options.grids.scheme.name,
         checks=model.history.checks,
+        failed_limit=model.history.failed_limit,
         mode=f"{options.grids.scheme.name}-{solver.name}",
         recipe=options.record,
         transforms=(*model.history.transforms, *exact.steps),
         skipped_transforms=tuple(exact.skipped),
-        calibration=CalibrationUse(calibration.source, calibration.samples.numel()),
+        calibration=CalibrationUse(
+            calibration.source, calibration.samples.numel(), digest(documents) if documents else None
+        ),
         stages=scores.by_stage,
         error_by_layer=tuple(scores.by_layer(solved.decoder, exact.rotated)),
         grids=dict(Counter(map(str, grids_of(solved.decoder.layers).values()))),

@@ -1,11 +1,14 @@
 """Fills in a recipe from the model that it is for, and refuses the options that would do nothing to that model."""
 
+import sys
 from dataclasses import replace
 
 from backends.catalog import BACKENDS, DEFAULT_BACKEND, find_backend
+from eval.data.documents import Document
 from export.recipe import idle_options
 from export.recipe.modes import DEFAULT_SOLVER, SCHEMES, parse_mode, scheme_name
-from export.recipe.options import Recipe
+from export.recipe.options import MAX_KL, Recipe
+from runtime.checkpoint.digests import digest
 from runtime.model import activations
 from runtime.model.layers import quantized_weights
 from runtime.model.model import Model
@@ -38,14 +41,24 @@ def weight_kind(model: Model) -> tuple[int, bool]:
 
 
 def resolve(recipe: Recipe, model: Model) -> Recipe:
-    """The recipe, with what it leaves open taken from the model: its context and, if it is quantized, its scheme."""
+    """The recipe, with what it leaves open taken from the model: its context and, if it is quantized, its scheme.
+
+    A limit that the model failed stands until the user gives another.
+    """
     mode = recipe.quantization_mode
     if mode is None:
         mode = own_scheme(model, recipe.backend) if model.is_quantized else recipe.mode[0]
-    return replace(recipe, quantization_mode=mode, max_seq_len=recipe.max_seq_len or model.decoder.context)
+    max_kl = recipe.max_kl
+    if max_kl is None:
+        max_kl = MAX_KL if model.history.failed_limit is None else min(model.history.failed_limit, MAX_KL)
+    max_kl = min(max_kl, sys.float_info.max)  # JSON has no infinity
+    context = recipe.max_seq_len or model.decoder.context
+    return replace(recipe, quantization_mode=mode, max_seq_len=context, max_kl=max_kl)
 
 
-def check_nothing_is_ignored(model: Model, recipe: Recipe, keeps_weights: bool, fitted: bool) -> None:
+def check_nothing_is_ignored(
+    model: Model, recipe: Recipe, documents: list[Document], keeps_weights: bool, fitted: bool
+) -> None:
     """Refuse an option that would do nothing, unless it says what is so already."""
     if recipe.reference and not model.is_quantized:
         raise Refusal("--model is the float model, so it is its own reference. Drop --reference.")
@@ -59,4 +72,7 @@ def check_nothing_is_ignored(model: Model, recipe: Recipe, keeps_weights: bool, 
             f"These weights are already solved, so -qmode {recipe.quantization_mode} would do nothing. "
             f"Write -qmode {own_scheme(model, recipe.scheme.backend)}, or start from the float model."
         )
-    idle_options.refuse_idle(recipe, idle_options.idle_in_reuse(recipe), model.history.recipe)
+    already, used = model.history.recipe, model.history.calibration
+    if documents and used and used.documents_digest != digest(documents):  # the record has only their names
+        already = {name: value for name, value in already.items() if name not in idle_options.DATA_OPTIONS}
+    idle_options.refuse_idle(recipe, idle_options.idle_in_reuse(recipe), already)

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from typing import Any
 
 from export.recipe.modes import EFFORTS
-from export.recipe.options import AUTOROUND, MIXED, ROUNDING, Recipe
+from export.recipe.options import AUTOROUND, MIXED, OPTIONS, ROUNDING, Recipe
 from runtime.source import public_name
 from runtime.system.errors import Refusal
 from runtime.system.privacy import last_name
@@ -15,12 +14,14 @@ Idle = dict[str, str]  # options that would do nothing, and for each, why and wh
 
 
 def group(title: str) -> tuple[str, ...]:
-    return tuple(option.name for option in fields(Recipe) if option.metadata["group"] == title)
+    return tuple(option.name for option in OPTIONS.values() if option.metadata["group"] == title)
 
 
 GRID_OPTIONS = ("group_size", "asymmetric", "head_bits", "embedding_bits", "embedding_group", *group(MIXED))
 WEIGHT_OPTIONS = ("effort", "seed", "calibration_samples", *GRID_OPTIONS, *group(ROUNDING), *group(AUTOROUND))
 DATA_OPTIONS = ("calibration_data", "calibration_prompt", "calibration_tasks", "calibration_limit")
+SAMPLE_OPTIONS = (*DATA_OPTIONS, "calibration_seq_length")
+GOAL_OPTIONS = ("target_kl", "target_size")
 PROGRAM_OPTIONS = ("output_name", "prefill_len", "kv_cache", "shards", "verify")
 PATH_OPTIONS = ("calibration_data", "include_path", "text")
 
@@ -61,24 +62,27 @@ def idle_in_solving(recipe: Recipe, fitted: bool) -> Idle:
 
 def idle_in_reuse(recipe: Recipe) -> Idle:
     """For weights that are kept. Only static activation ranges still learn from data."""
-    solved = (*WEIGHT_OPTIONS, *(() if has_static_ranges(recipe) else DATA_OPTIONS))
+    solved = (*WEIGHT_OPTIONS, *(() if has_static_ranges(recipe) else SAMPLE_OPTIONS))
     why = "These weights are already solved. Drop it, or start from the float model."
     return idle_anyway(recipe) | dict.fromkeys(solved, why)
 
 
 def refuse_idle(recipe: Recipe, idle: Idle, already: Mapping[str, Any] | None = None) -> None:
     """`already` is the record of an earlier run. An option that only repeats it is no mistake."""
-    given = publishable(recipe)
+    given, already = publishable(recipe), already or {}
     for name, why in idle.items():
-        asked = getattr(recipe, name) != getattr(Recipe, name)
-        if asked and given[name] != (already or {}).get(name):
+        asked = getattr(recipe, name) != getattr(Recipe, name) or (name in recipe.named and name in already)
+        if asked and given[name] != already.get(name):
             flag = f"--no-{name}" if getattr(recipe, name) is False else f"--{name}"
             raise Refusal(f"{flag} would do nothing. {why}")
 
 
 def publishable(recipe: Recipe) -> dict[str, Any]:
     """Every option as a JSON value, with no path of this machine and none of the user's text."""
-    options = asdict(recipe) | {"model": public_name(recipe.model), "output_dir": None}
+    options = {name: getattr(recipe, name) for name in OPTIONS} | {
+        "model": public_name(recipe.model),
+        "output_dir": None,
+    }
     options["reference"] = recipe.reference and public_name(recipe.reference)
     options["calibration_prompt"] = recipe.calibration_prompt and f"({len(recipe.calibration_prompt)} characters)"
     options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
@@ -96,4 +100,6 @@ def in_effect(recipe: Recipe) -> dict[str, Any]:
 def with_solved(record: Mapping[str, Any], solved: Mapping[str, Any]) -> dict[str, Any]:
     """The record, with the options for the weights taken from that of the run which solved them."""
     own = {name: value for name, value in record.items() if name not in WEIGHT_OPTIONS}
-    return own | {name: solved[name] for name in WEIGHT_OPTIONS if name in solved}
+    has_new_data = any(record[name] for name in DATA_OPTIONS)
+    taken = WEIGHT_OPTIONS if has_new_data else (*WEIGHT_OPTIONS, *SAMPLE_OPTIONS)
+    return own | {name: solved[name] for name in taken if name in solved}

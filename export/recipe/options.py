@@ -1,9 +1,10 @@
 """Every option of an export, with its default. The command line is generated from this."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from backends.catalog import BACKENDS, DEFAULT_BACKEND, Backend, Scheme, TargetOptions, find_backend
 from export.recipe.modes import EFFORTS, SCHEMES, parse_mode, scheme_name
@@ -13,6 +14,8 @@ from runtime.system.errors import Refusal
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
+MAX_KL = 0.25
+SEEDS = 2**63
 CACHES = ("concat", "inplace")
 PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
 
@@ -20,6 +23,15 @@ PIN = re.compile(r"(.+)=(8|4)(?:g([1-9]\d*))?")
 def option(default: Any, group: str, text: str, *flags: str, least: float | None = None, **extra: Any) -> Any:
     """A field. `flags` are other spellings of it, `least` is its lowest value, and `extra` goes to argparse."""
     return field(default=default, metadata={"group": group, "help": text, "flags": flags, "least": least, **extra})
+
+
+def as_declared(value: Any, spec: Field[Any]) -> Any:
+    """Programs give a path as a string or a `Path`, and several names as a list, or one alone."""
+    if spec.default == ():
+        return (value,) if isinstance(value, str) else tuple(value or ())
+    if isinstance(value, str | PathLike):
+        return Path(value) if Path in get_args(spec.type) else str(value)
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,17 +104,24 @@ class Recipe:
     tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
     num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
     batch_size: int = option(defaults.TASK_BATCH, CHECKS, "for tasks", least=1)
-    max_kl: float = option(0.25, CHECKS, "a model whose KL is past this is not lowered", least=0)
+    max_kl: float | None = option(
+        None, CHECKS, f"a model past this is not lowered (default: {MAX_KL}, or the limit that it last failed)", least=0
+    )
     verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
     eval_only: bool = option(False, CHECKS, "quantize and check, but write no .pte")
 
+    named: frozenset[str] = field(default=frozenset(), compare=False)  # on a command line, even at their defaults
+
     def __post_init__(self) -> None:
-        for name, spec in self.__dataclass_fields__.items():
+        for name, spec in OPTIONS.items():
+            object.__setattr__(self, name, as_declared(getattr(self, name), spec))
             value, least, choices = getattr(self, name), spec.metadata["least"], spec.metadata.get("choices")
             if value is not None and least is not None and not value >= least:
                 raise Refusal(f"--{name} must be at least {least}.")
             if value is not None and choices and value not in choices:
                 raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
+        if self.seed >= SEEDS:
+            raise Refusal(f"--seed must be below {SEEDS}.")
         if self.output_name and (Path(self.output_name).name != self.output_name or "emulator" in self.output_name):
             raise Refusal("-n takes a plain file name other than emulator.pte. Give the folder with -o.")
         if self.target_kl and self.target_size:
@@ -162,3 +181,6 @@ class Recipe:
     @property
     def lowers(self) -> bool:
         return self.scheme.backend is not None and not self.eval_only
+
+
+OPTIONS = {option.name: option for option in fields(Recipe) if option.metadata}

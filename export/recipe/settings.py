@@ -8,7 +8,7 @@ from backends.catalog import Scheme
 from backends.target import Target
 from export.recipe.idle_options import in_effect
 from export.recipe.modes import EFFORTS, Effort
-from export.recipe.options import Recipe
+from export.recipe.options import MAX_KL, Recipe
 from runtime.source import Source, public_name
 
 
@@ -102,6 +102,7 @@ class QuantizeOptions:
 class CheckOptions:
     reference: Source | None
     max_kl: float
+    windows: int | None  # of the text, at most
 
 
 @dataclass(frozen=True)
@@ -155,4 +156,5 @@ class Settings:
             megabytes=recipe.target_size,
         )
         quantize = QuantizeOptions(grids, CalibrationOptions.of(recipe), solver, goal, in_effect(recipe))
-        return cls(quantize, CheckOptions(recipe.reference, recipe.max_kl), output)
+        max_kl = MAX_KL if recipe.max_kl is None else recipe.max_kl
+        return cls(quantize, CheckOptions(recipe.reference, max_kl, None if recipe.tasks else recipe.limit), output)

@@ -46,7 +46,7 @@ def is_stretched(rope: Rope, context: int) -> bool:
 
 
 def model_digest(model: Model) -> str:
-    """Of all that turns a text into logits: the vocabulary, the weights, the settings and the activations' rounding."""
+    """Of all that turns a chat into logits: the tokenizer, the weights, the settings and the activations' rounding."""
     decoder, config = model.decoder, model.decoder.config
     ropes = [
         [rope.dims, rope.theta, rope.kind, sorted(rope.scaling.items()), is_stretched(rope, decoder.context)]
@@ -56,5 +56,7 @@ def model_digest(model: Model) -> str:
     settings = [config.norm_eps, *scales, *(mixer.settings() for mixer in decoder.all_mixers)]
     ranges = sorted((name, *astuple(encoding)) for name, encoding in encodings(decoder).items())
     rounding = ranges, spikes(decoder), decoder.lm_head.dynamic
-    vocabulary = sorted(model.tokenizer.backend.get_vocab().items())
-    return digest(vocabulary, weights_digest(decoder), settings, ropes, rounding)
+    tokenizer = model.tokenizer
+    template = tokenizer.template() if tokenizer.can_chat else None
+    words = sorted(tokenizer.backend.get_vocab().items()), tokenizer.prefix, sorted(tokenizer.stop_ids), template
+    return digest(words, weights_digest(decoder), settings, ropes, rounding)

@@ -1,6 +1,7 @@
 """A checkpoint in Hugging Face's layout, in a folder or on the hub."""
 
 import glob
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class HubCheckpoint:
     """Weights are fetched last, so that a bad request fails before a long download."""
 
     def __init__(self, name: str) -> None:
-        path = Path(name).expanduser()
+        path = Path(os.path.expanduser(name))
         if path.is_file():
             if is_gguf(path):
                 raise gguf_refusal(name)

@@ -1,6 +1,7 @@
 """Opens any SOURCE, for the commands and the API alike, and builds its decoder."""
 
 from dataclasses import dataclass, replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +54,10 @@ class Opened:
         return Model(decoder, self.tokenizer, History(origin), source, (place,))
 
     def origin_places(self, stored: Record) -> tuple[Source, ...]:
-        """Where the float model may be, nearest first."""
+        """Where the float model may be. Its own folder comes before a copy, which may not last."""
         origin = stored.history.origin
         copy = canonical(str(self.files.folder / FLOAT_COPY)) if self.files.folder else None
-        local = [place for place in (copy, whereabouts.recall(origin)) if place and paths(place)]
+        local = [place for place in (whereabouts.recall(origin), copy) if place and paths(place)]
         elsewhere = f"{origin.name}@{origin.commit}" if origin.commit else stored.old_location
         return (*local, elsewhere) if elsewhere else tuple(local)
 
@@ -123,8 +124,10 @@ def assemble(config: ModelConfig, context: int, stored: layout.Weights) -> Decod
         decoder = Decoder(config, context)
     wanted, layers = decoder.state_dict(), weighted(decoder)
     state = layout.from_stored(config, stored, {name: layer.shape[0] for name, layer in layers.items()})
-    if config.tied and "embed_tokens.weight" in state:
-        state.setdefault("lm_head.weight", state["embed_tokens.weight"])
+    if config.tied:  # either may be the one that is stored
+        for present, twin in permutations(("embed_tokens.weight", "lm_head.weight")):
+            if present in state:
+                state.setdefault(twin, state[present])
     if missing := sorted(wanted.keys() - state.keys()):
         raise Refusal(f"The checkpoint lacks {missing[0]}, which config.json calls for.")
     floats = {}

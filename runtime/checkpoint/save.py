@@ -22,8 +22,7 @@ OLDER_KEYS = ("rope_scaling",)  # Transformers still reads these, under other na
 
 
 def holds_text(value: Any) -> bool:
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return isinstance(value, str) or any(map(holds_text, parts))
+    return any(map(holds_text, value)) if isinstance(value, list) else isinstance(value, str | dict)
 
 
 def public_settings(config: ModelConfig) -> dict[str, Any]:

@@ -36,7 +36,14 @@ class Parser(argparse.ArgumentParser):
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    if int(text) > sys.maxsize:
+        raise argparse.ArgumentTypeError(f"{text} is too large")
     return int(text)
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result that holds others' text. A file or a pipe gets it exactly, and a terminal no code to obey."""
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def quiet() -> None:

@@ -81,7 +81,11 @@ def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -
     held: list[int] = []
     for token in tokens:
         held.append(token)
-        if text := decoder.step(backend, token):
+        try:
+            text = decoder.step(backend, token)
+        except Exception:  # a stray byte spoiled a run of byte tokens whose start was printed. The Rust error is bare
+            text, decoder = tokenizer.decode(held), DecodeStream([token], skip_special_tokens=True)
+        if text:
             held.clear()
             yield text
     if rest := tokenizer.decode(held):  # bytes that never became a character

@@ -43,8 +43,8 @@ DERIVED = ("num_key_value_heads", "head_dim", "sliding_window")  # null asks for
 SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
 MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 MULTIPLIER_LIMIT = 2**16  # none may be above this, or below its inverse
-# Kept from Transformers, which would build objects of the first two. It stores the last, Mamba's, in a form of its own.
-UNREAD = ("quantization_config", "num_labels", "time_step_limit")
+# Kept from Transformers, which would build objects of them, and which stores the last, Mamba's, in a form of its own.
+UNREAD = ("quantization_config", "num_labels", "dtype", "torch_dtype", "time_step_limit")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ def check_implemented(settings: dict[str, Any], family: Family) -> None:
     for key in UNIMPLEMENTED + (() if family.windows else ("sliding_window",)):
         if settings.get(key):
             raise Refusal(f"config.json sets {key}, which is not implemented for {settings['model_type']}.")
+    if settings.get("is_causal") is False:
+        raise Refusal("config.json sets is_causal to false, and only causal attention is implemented.")
 
 
 def check_values(source: dict[str, Any]) -> None:

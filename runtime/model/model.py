@@ -41,6 +41,8 @@ def fork(module: M) -> M:
 
 
 def check_context(config: ModelConfig, context: int) -> None:
+    if context < 1:
+        raise Refusal(f"--max_seq_len must be at least 1, not {context}.")
     if context > config.max_positions:
         raise Refusal(f"This model takes at most {config.max_positions} positions. Lower --max_seq_len to that.")
 

@@ -63,8 +63,6 @@ def make_plan(folder: Path, runner: Path, qnn_libs: Path | None, serial: str | N
     libraries = find_backend(manifest.target.backend).phone_libraries(manifest.target, qnn_libs)
     abi = fit.runner_abi(runner)
     names = [PHONE_PTE, *(name for name in manifest.files if name.startswith("tokenizer"))]
-    for name in names:
-        if not bundle.is_intact(folder, manifest, name):
-            raise Refusal(f"{folder / name} is missing or is not the file that was exported. Copy it again.")
+    bundle.require_intact(folder, manifest, [*names, *bundle.checkpoint_files(manifest)])
     files = [*(folder / name for name in names), runner, *sorted(runner.parent.glob("*.so"))]
     return Plan(Adb(serial), manifest, runner, abi, files, libraries)

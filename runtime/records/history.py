@@ -24,6 +24,7 @@ class Origin:
 class CalibrationUse:
     source: str
     tokens: int
+    documents_digest: str | None = None  # of the user's, if any were given
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class History:
     origin: Origin = Origin()
     scheme: str | None = None  # that which it is quantized for, such as 16a4w. None in a model that we did not make
     checks: tuple[Check, ...] = ()
+    failed_limit: float | None = None  # the --max-kl of its latest export, if a check was past that
 
     # How its weights were solved. These stay empty where another tool's codes were kept.
     mode: str | None = None  # the scheme and the solver, as -qmode gave them
@@ -44,6 +46,7 @@ class History:
     solved_again: str | None = None  # why weights that were already quantized could not be kept
     missed_target: str | None = None  # how --target-kl or --target-size was missed
 
-    def with_check(self, check: Check) -> "History":
-        kept = [earlier for earlier in self.checks if not check.replaces(earlier)]
-        return replace(self, checks=(*kept, check))
+    def with_check(self, check: Check, max_kl: float) -> "History":
+        checks = (*(earlier for earlier in self.checks if not check.replaces(earlier)), check)
+        failed = any(each.past(max_kl) for each in checks)
+        return replace(self, checks=checks, failed_limit=max_kl if failed else None)

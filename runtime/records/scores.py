@@ -58,6 +58,7 @@ class Check:
     on: Text = Text()
     model_digest: str | None = None  # of the quantized model, with its activation ranges
     context: int | None = None
+    is_partial: bool = False  # --limit may have left out some of the text
 
     def past(self, limit: float) -> dict[str, float]:
         """Each KL that is past the limit, by what it was measured on. NaN is past any limit."""
@@ -65,9 +66,14 @@ class Check:
         return {where: score.kl for where, score in scores.items() if score.kl is not None and not score.kl <= limit}
 
     def replaces(self, earlier: "Check") -> bool:
-        """Whether this measures again what `earlier` did. A look at less of the same text and model does not."""
+        """Whether this measures again what `earlier` did. A look at less of the text, or at fewer answers, does not."""
         if self.on.digest != earlier.on.digest:
             return False
         if earlier.against is Against.FLOAT and self.against is not Against.FLOAT:
             return False
-        return self.model_digest != earlier.model_digest or self.text.tokens >= earlier.text.tokens
+        answers, earlier_answers = (len(check.chat.answers) if check.chat else 0 for check in (self, earlier))
+        return self.covers(earlier.text.tokens) and answers >= earlier_answers
+
+    def covers(self, tokens: int) -> bool:
+        """Whether it read that many tokens of its text, or all that there are."""
+        return not self.is_partial or self.text.tokens >= tokens

@@ -10,6 +10,7 @@ from typing import Any
 
 from runtime.system.errors import Refusal
 from runtime.system.files import read_text
+from runtime.tokenizer import pieces
 from runtime.tokenizer.tokenizer import STARTS, STOPS, Tokenizer, load_tokenizer
 
 # Llama 3's file holds only the ranks. Its 256 special tokens follow them; the rest are reserved.
@@ -58,7 +59,7 @@ def from_sentencepiece(path: Path) -> Tokenizer:
     SentencePieceProcessor(str(path))  # Transformers would make an empty tokenizer of a file that it cannot read
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(path, Path(folder) / "tokenizer.model")
-        tokenizer = by_name(LlamaTokenizer.from_pretrained(folder).backend_tokenizer, add_bos_token=True)
+        tokenizer = by_name(pieces.convert(LlamaTokenizer, Path(folder), path).backend_tokenizer, add_bos_token=True)
     return replace(tokenizer, sentencepiece=path.read_bytes())
 
 

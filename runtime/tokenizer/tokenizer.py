@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, read_text, write_json
-from runtime.tokenizer import chat_template
+from runtime.tokenizer import chat_template, pieces
 
 Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]] | None
@@ -113,19 +113,28 @@ class Tokenizer:
         """Refuse a chat template that cannot render a plain question."""
         if self.can_chat:
             self.encode_chat([QUESTION])
+            if QUESTION["content"].lower() not in self.render_chat([QUESTION]).lower():
+                raise Refusal(
+                    "The model's chat template leaves out the user's words. It must write each message's `content`."
+                )
 
     def end_of_turn(self) -> int | None:
-        """The added token that the template writes after an answer. Some write one only when another turn follows."""
+        """The added token that the template writes after an answer. Some write one only when another turn follows.
+
+        It comes straight after the answer or, where the template wraps the answer in text, is the first special token.
+        """
+        added = self.backend.added_tokens_decoder
         for messages in ([QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION]):
-            try:
-                text = self.render_chat(messages, ask=False)
-            except Refusal:  # plain text still works, and a chat is refused when one is asked for
-                return None
-            _, answered, after = text.partition(ANSWER["content"])
-            added = {token.content: index for index, token in self.backend.added_tokens_decoder.items()}
-            closing = [name for name in added if after.lstrip().startswith(name)]
-            if answered and closing:
-                return added[max(closing, key=len)]
+            with suppress(Refusal):  # plain text still works, and a chat is refused when one is asked for
+                after = self.render_chat(messages, ask=False).partition(ANSWER["content"])[2]
+                between = after.partition(QUESTION["content"])[0].lstrip()
+                closing = [
+                    (between.index(token.content), -len(token.content), index)
+                    for index, token in added.items()
+                    if between.startswith(token.content) or (token.special and token.content in between)
+                ]
+                if closing:
+                    return min(closing)[-1]
         return None
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -150,7 +159,7 @@ class Tokenizer:
                 (folder / TEMPLATE_FILES[name]).parent.mkdir(exist_ok=True)
                 (folder / TEMPLATE_FILES[name]).write_text(template, encoding="utf-8")
         if self.sentencepiece:
-            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
+            (folder / "tokenizer.model").write_bytes(pieces.without_training_paths(self.sentencepiece))
         stops = list(self.stop_ids) or None
         GenerationConfig(bos_token_id=self.backend.bos_token_id, eos_token_id=stops).save_pretrained(folder)
 
@@ -188,7 +197,12 @@ def open_backend(folder: Path) -> Any:
     with tempfile.TemporaryDirectory(prefix="halfbyte-") as copy:
         copy_for_transformers(folder, Path(copy))
         try:
-            backend = reader.from_pretrained(copy, trust_remote_code=False)
+            if reader is AutoTokenizer and (folder / "tokenizer.model").exists():
+                backend = pieces.convert(reader, Path(copy), folder / "tokenizer.model")
+            else:
+                backend = reader.from_pretrained(copy, trust_remote_code=False)
+        except Refusal:
+            raise
         except Exception as error:  # the Rust library raises bare Exceptions
             cause = str(error).strip().partition("\n")[0].replace(copy, str(folder))
             raise Refusal(f"Cannot read the tokenizer in {folder}: {cause}") from error

@@ -6,12 +6,13 @@ import torch
 import tiny
 from backends.qnn import build, lower
 from backends.qnn.host.engine import QnnEngine
-from backends.qnn.socs import find_soc
 from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
 from export import api
 from export.quantize.activations import fit_biases
+from export.recipe.options import Recipe
+from export.recipe.settings import Settings
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.layers import quantized_weights
 from runtime.quantized.weights import SMALLEST_SCALE, QuantizedWeight
@@ -69,8 +70,9 @@ def test_narrow_heads_are_right_in_a_long_prefill_call(tmp_path, compiler):
 
 
 def test_htp_v69_decodes_several_key_value_heads(tmp_path, compiler):
-    model, soc = one_layer(tmp_path, {"head_dim": 64}, kv_bits=8), find_soc("SM8450")
-    compiler.compile(build.for_chip(lower.build_program(model, CHUNK), soc), soc.model, tmp_path / "test.pte")
+    recipe = Recipe(soc_model="SM8450", prefill_len=CHUNK)
+    model, target = one_layer(tmp_path, {"head_dim": 64}, kv_bits=8), Settings.of(recipe).quantize.target
+    compiler.compile(target.build(model), target.soc.model, tmp_path / "test.pte")
     with QnnEngine(tmp_path / "test.pte") as engine:
         assert kl_from_eager(model, engine) < 0.005
 

@@ -72,3 +72,21 @@ def test_the_export_check_runs_tasks_on_both_models(checkpoint, tasks, command, 
     assert status == 0 and "word_perplexity" in out, error
     recorded = json.loads((tmp_path / "manifest.json").read_text())["check"]["tasks"]
     assert recorded["reference"] == figures(command, checkpoint, *arguments) != recorded["quantized"]
+
+
+@pytest.mark.parametrize(
+    ("task", "change", "flags", "named"),
+    [
+        ("choice", {"doc_to_choice": ["no " * 20, "yes"]}, (), "past the context"),
+        ("choice", {}, ("--num_fewshot", 50), "lm-eval cannot run"),
+        ("writing", {"generation_kwargs": {"until": ["e"], "max_gen_toks": 256}}, (), "lm-eval cannot run"),
+        ("writing", {"generation_kwargs": {"max_gen_toks": 4, "do_sample": True, "temperature": 1}}, (), "sampling"),
+    ],
+)
+def test_a_task_that_cannot_run_is_refused_before_solving(checkpoint, command, tmp_path, task, change, flags, named):
+    tiny.write_tasks(tmp_path)
+    path = tmp_path / f"{task}.yaml"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    arguments = "--model", checkpoint, "-qmode", "int8", "--max_seq_len", 32, "-o", tmp_path / "out", *flags
+    status, _, errors = command(export_cli, *arguments, "--tasks", task, "--include_path", tmp_path)
+    assert status == 2 and named in errors and "Weights" not in errors

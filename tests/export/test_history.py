@@ -48,6 +48,7 @@ def test_a_failed_check_still_gates_when_the_float_model_is_gone(source, export,
     for context in (48, 96):  # the stored check covers the first, and is only a warning sign for the second
         status, again, _ = export("out-unfinished/quantized", "again", "--max-kl", kl / 2, "--max_seq_len", context)
         assert status == 1 and f"{kl:.3f}" in reasons(again) and not (tmp_path / "again").exists()
+    assert export("out-unfinished/quantized", "again")[0] == 1  # the limit that it failed stands, unless one is given
     status, accepted, _ = export("out-unfinished/quantized", "accepted", "--max-kl", 1)
     assert status == 0 and accepted["verdict"]["status"] == "verified" and accepted["check"] == failed["check"]
 
@@ -62,6 +63,58 @@ def test_a_failure_on_the_users_text_is_not_undone_by_a_pass_on_another(source, 
     status, again, errors = export("out/quantized", "again", "--max-kl", 0.5, "--limit", 1)
     assert status == 1 and again["check"]["text"]["kl"] < 0.5 and "0.900 on mine.txt" in reasons(again)
     assert "--calibration_data with other text like mine.txt" in errors
+
+
+def test_a_failure_is_not_undone_by_a_look_at_less_of_the_text(source, export, tmp_path):
+    (tmp_path / "mine.txt").write_text("zq~" * 40)
+    text = "--text", tmp_path / "mine.txt", "--eval-only"
+    export("float", "out", "-qmode", "int8", "-G", 32, "--effort", "none", "--max_seq_len", 32, *text)
+    record = json.loads((path := tmp_path / "out/quantized/activation_ranges.json").read_text())
+    record["history"]["checks"][0] |= {"model_digest": "with other ranges"}
+    record["history"]["checks"][0]["text"]["kl"] = 0.9
+    path.write_text(json.dumps(record))
+    assert export("out/quantized", "less", *text, "--limit", 1)[0] == 1
+    assert export("out/quantized", "all", *text, "--max_seq_len", 24)[0] == 0
+
+
+def test_a_stored_check_of_part_of_a_text_does_not_stand_for_all_of_it(source, export, tmp_path):
+    (tmp_path / "mine.txt").write_text("zq~" * 40)
+    text = "--text", tmp_path / "mine.txt"
+    export("float", "out", "-qmode", "int8", "--effort", "none", "--max_seq_len", 32, *text, "--limit", 1)
+    shutil.rmtree(source)
+    assert export("out/quantized", "part", *text, "--limit", 1)[1]["check"]["against"] == "float"
+    assert export("out/quantized", "all", *text)[1]["check"]["against"] == "unrounded"
+
+
+def test_a_checkpoint_with_another_tokenizer_has_no_float_model(source, export, tmp_path):
+    export("float", "out", "-qmode", "int8", "--effort", "none", "--max_seq_len", 32, "--limit", 1)
+    tokenizer = json.loads((path := tmp_path / "out/quantized/tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+    path.write_text(json.dumps(tokenizer))
+    assert export("out/quantized", "again", "--limit", 1)[1]["check"]["against"] == "unrounded"
+    status, _, errors = export("out/quantized", "refused", "--reference", source)
+    assert status == 2 and "another vocabulary" in errors
+
+
+def test_the_float_model_is_still_found_when_a_copy_of_it_is_gone(source, export, tmp_path):
+    export("float", "fake", "-qmode", "int8", "--effort", "none", "--max_seq_len", 32, "--save-format", "fake")
+    export("fake/quantized", "out", "--limit", 1)
+    shutil.rmtree(tmp_path / "fake")
+    assert export("out/quantized", "longer", "--max_seq_len", 40, "--limit", 1)[1]["check"]["against"] == "float"
+
+
+def test_other_data_or_a_default_is_no_repeat_of_what_the_weights_were_solved_with(source, export, tmp_path):
+    for month in ("jan", "feb"):
+        (tmp_path / month).mkdir()
+        (tmp_path / month / "train.txt").write_text(f"It was {month}. " * 40)
+    flags = "--max-kl", 1, "--limit", 1
+    export("float", "out", "-qmode", "int4", *FAST, *flags, "--calibration_data", tmp_path / "jan/train.txt")
+    assert export("out", "same", *flags, "--calibration_data", tmp_path / "jan/train.txt")[0] == 0
+    assert export("out", "plain", *flags)[1]["recipe"]["calibration_data"] == "train.txt"
+    for other in [("--calibration_data", tmp_path / "feb/train.txt"), ("--effort", "standard")]:
+        status, _, errors = export("out", "refused", *other)
+        assert status == 2 and f"{other[0]} would do nothing" in errors
 
 
 def test_the_source_is_known_by_its_weights(source, export, tmp_path):
@@ -83,6 +136,9 @@ def test_a_stored_check_does_not_cover_a_changed_checkpoint(source, export, tmp_
     export("float", "out", "-qmode", "int8", *FAST)
     shutil.rmtree(source)
     assert export("out/quantized", "same")[1]["check"]["against"] == "float"
+    edited = Path(shutil.copytree(tmp_path / "out/quantized", tmp_path / "edited"))
+    (edited / "chat_template.jinja").write_text("Say: {{ messages[-1].content }}")
+    assert export("edited", "other-template")[1]["check"]["against"] == "unrounded"
     config = tmp_path / "out/quantized/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.5}))
     assert export("out/quantized", "changed")[1]["check"]["against"] == "unrounded"
@@ -159,5 +215,7 @@ def test_each_remedy_for_a_failed_check_is_accepted(source, export, scheme):
 def test_an_unreachable_target_keeps_the_nearest_model(source, export, tmp_path):
     status, manifest, _ = export("float", "out", "-qmode", "16a4w", *FAST, "--target-kl", 1e-4, "--kv-bits", 8)
     assert status == 1 and "out of reach" in reasons(manifest)
+    assert export("out-unfinished/quantized", "asked", "--target-kl", 1e-4, "--limit", 1, "--eval-only")[0] == 1
     status, again, errors = export("out-unfinished/quantized", "out", "--limit", 1, "--eval-only")
+    assert again["recipe"]["target_kl"] is None
     assert status == 0 and "Weights" not in errors and again["solved"]["grids"] == {"8-bit per-channel": 7}

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tiny
-from export import llama
+from export import api, llama
 from runtime.system.privacy import without_folders
 
 
@@ -20,7 +20,7 @@ def edit_json(path, **changes):
 def test_no_file_holds_a_path_a_prompt_or_a_token(tmp_path, command, flags):
     home = tmp_path / "SECRET home"
     source = tiny.write_checkpoint(home / "model\x1b[31m", num_hidden_layers=1)
-    edit_json(source / "config.json", _name_or_path=str(home), trainer={"data": [str(home / "data")]})
+    edit_json(source / "config.json", _name_or_path=str(home), trainer={"data": [str(home)]}, mix={str(home): 1.0})
     edit_json(source / "tokenizer_config.json", token="hf_SECRET", name_or_path=str(home))
     (home / "text.txt").write_text("Some text to check on, and to calibrate on.")
     data = "--text", home / "text.txt", "--calibration_data", home / "text.txt", "--calibration_prompt", "SECRET words"
@@ -30,6 +30,13 @@ def test_no_file_holds_a_path_a_prompt_or_a_token(tmp_path, command, flags):
     assert len(files) > 8 and "\x1b" not in out + errors and "model\\x1b[31m" in out
     for path in files:
         assert b"SECRET" not in path.read_bytes() and str(tmp_path).encode() not in path.read_bytes(), path
+
+
+def test_a_source_that_is_gone_is_still_known_by_its_last_name_alone(tmp_path):
+    model = api.load(tiny.write_checkpoint(tmp_path / "SECRET" / "model", num_hidden_layers=1), 16)
+    (tmp_path / "SECRET").rename(tmp_path / "moved")
+    recipe = api.Recipe(quantization_mode="int8", effort="none", limit=1)
+    assert "SECRET" not in json.dumps(api.lower(api.quantize(model, recipe), tmp_path / "out", recipe))
 
 
 def test_a_librarys_message_loses_its_folders():

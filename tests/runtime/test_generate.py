@@ -105,6 +105,13 @@ def test_a_prompt_past_the_context_is_refused(checkpoint, command):
     assert status == 2 and "41 tokens" in error
 
 
+def test_a_bundle_whose_tokenizer_was_changed_is_not_run(bundle, command, tmp_path):
+    shutil.copytree(bundle[0], tmp_path / "copy")
+    (tmp_path / "copy" / "quantized" / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    status, _, error = command(cli, tmp_path / "copy", "--prompt", "a")
+    assert status == 2 and "chat_template.jinja is missing or is not the file" in error
+
+
 def test_a_damaged_program_is_not_run(bundle, command, tmp_path):
     copy = shutil.copytree(bundle[0], tmp_path / "copy")
     (copy / "emulator.pte").write_bytes((copy / "emulator.pte").read_bytes()[:-9])

@@ -3,8 +3,10 @@
 import csv
 import gzip
 import json
+import os
 import random
 import tracemalloc
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -200,3 +202,42 @@ def test_a_limit_spares_the_rest_of_the_file(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert list(map(spelled, cut)) == ["<s>abcdefgh"] * 2 and peak < 8_000_000
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"Question": "Add.", "Context": "1 2", "Answer": 3}, ASKED),
+        ({"instruction": "Add.", "question": "1 2", "answer": "3"}, ASKED),
+        ({"instruction": "Add.", "input": "1 2", "prompt": "Add.\n\n1 2", "output": "3"}, ASKED),
+        ({"system_prompt": "Be brief.", "question": "Add.\n\n1 2", "response": "3"}, [SYSTEM, *ASKED]),
+        ({"instruction": "Add.", "input": "1 2", "output": "3", "history": [["Hi", "Yes?"]]}, EARLIER + ASKED),
+        ({"prompt": ASKED[:1], "completion": "3"}, ASKED),
+        ({"messages": [ASKED[0], {"role": "model", "content": "3"}]}, ASKED),
+        ({"messages": [{"role": "tool", "content": [{"t": 3}]}]}, [{"role": "tool", "content": '[{"t": 3}]'}]),
+        ({"messages": [{"role": "tool", "content": 0}]}, [{"role": "tool", "content": "0"}]),
+    ],
+)
+def test_no_part_of_a_record_is_lost(tmp_path, record, messages):
+    assert [chat.messages for chat in read_documents(write(tmp_path / "a.jsonl", [record]))] == [messages]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.tsv", "text\nHi, you"), ("a.json", '[{"from":"w","text":"Hi, you"}]')]
+)
+def test_a_comma_in_a_tsv_and_a_key_named_from_are_only_data(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert list(read_documents(tmp_path / name)) == ["Hi, you"]
+
+
+def test_a_pipe_is_not_drained_by_the_early_check():
+    reading, writing = os.pipe()
+    os.write(writing, b"Some text.")
+    os.close(writing)
+    check_readable(path := Path(f"/dev/fd/{reading}"))
+    assert list(map(spelled, windows(TOKENIZER, path, 64))) == ["<s>Some text."]
+    os.close(reading)

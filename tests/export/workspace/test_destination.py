@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from export import api, llama, publishing
+from export import api, llama, pipeline, publishing
 from export.workspace import destination
 from runtime import inspect
+from runtime.checkpoint.save import save_model
 
 FAST = "-qmode", "int8", "--effort", "none", "--max_seq_len", 16, "--limit", 1
 
@@ -81,7 +82,7 @@ def test_a_full_disk_at_a_mount_point_leaves_the_earlier_bundle(mounted, checkpo
         assert command(llama, *arguments)[0] == 2
     assert command(inspect, mounted)[0] == 0 and (mounted / "model.pte").exists()
     assert command(llama, *arguments, "--max-kl", 0)[0] == 1 and (mounted / "model.pte").exists()
-    assert command(llama, "--model", mounted / "unfinished", "--limit", 1, "-o", mounted)[0] == 0
+    assert command(llama, "--model", mounted / "unfinished", "--limit", 1, "--max-kl", 1, "-o", mounted)[0] == 0
     assert command(inspect, mounted)[0] == 0 and not (mounted / "model.pte").exists()
     assert list(mounted.parent.iterdir()) == [mounted] and not list(mounted.glob(".*"))
 
@@ -123,3 +124,14 @@ def test_a_file_that_appears_during_the_run_survives(tmp_path):
         (folder / "mine").touch()
         assert destination.publish(staged, folder, staged.parent) == tmp_path / "out-2"
     assert (folder / "mine").exists() and (tmp_path / "out-2" / "new").exists()
+
+
+def test_an_export_that_had_to_go_elsewhere_does_not_exit_0(checkpoint, tmp_path, command, monkeypatch):
+    def save_while_the_user_writes(*arguments):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "notes.txt").write_text("mine")
+        save_model(*arguments)
+
+    monkeypatch.setattr(pipeline, "save_model", save_while_the_user_writes)
+    status, _, errors = command(llama, "--model", checkpoint, *FAST, "--json", "-o", tmp_path / "out")
+    assert status == 2 and "out-2" in errors and (tmp_path / "out-2" / "manifest.json").exists()

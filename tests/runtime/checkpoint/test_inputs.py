@@ -9,7 +9,7 @@ import sentencepiece
 import tiktoken
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tiny
 from eval.text import BUILT_IN
@@ -17,7 +17,9 @@ from export import api
 from export import llama as cli
 from export.recipe.settings import Settings
 from runtime.checkpoint.meta import rope_factor
+from runtime.decoding.loop import stream
 from runtime.tokenizer.single_file import load_tokenizer_file
+from runtime.tokenizer.tokenizer import load_tokenizer
 
 TOKENS = tiny.random_tokens(2, 48)
 PARAMS = {
@@ -144,8 +146,9 @@ def test_a_pickle_cannot_run_code(plain, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def train_sentencepiece(folder):
+def train_sentencepiece(folder, **changes):
     options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "minloglevel": 2}
+    options |= changes
     sentencepiece.SentencePieceTrainer.train(
         input=BUILT_IN, model_prefix=folder / "tokenizer", vocab_size=480, remove_extra_whitespaces=False, **options
     )
@@ -157,6 +160,42 @@ def test_sentencepiece_ids(tmp_path):
     ours, theirs = load_tokenizer_file(path), sentencepiece.SentencePieceProcessor(str(path))
     assert [ours.encode(text) for text in SAMPLES] == theirs.encode(SAMPLES)
     assert (ours.prefix, ours.stop_ids) == ([1], (2,))
+
+
+@pytest.mark.parametrize("settings", [{"model_type": "unigram"}, {"add_dummy_prefix": False}])
+def test_a_sentencepiece_model_is_read_as_it_was_trained(tmp_path, settings):
+    path, lines = train_sentencepiece(tmp_path, **settings), BUILT_IN.read_text().split(". ")[:20]
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    for ours in (load_tokenizer_file(path), load_tokenizer(tmp_path)):
+        assert list(map(ours.encode, lines)) == sentencepiece.SentencePieceProcessor(str(path)).encode(lines)
+    path.write_bytes(b"")
+    with pytest.raises(api.Refusal, match="holds no tokens"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_stray_byte_token_does_not_stop_the_stream(tmp_path):
+    tokenizer = load_tokenizer_file(train_sentencepiece(tmp_path))
+    ids = tokenizer.backend.convert_tokens_to_ids(["<0x0A>", "<0xE2>", "▁the", "▁the"])
+    assert "".join(stream(tokenizer, tokenizer.encode("a"), ids)) == "\n\ufffd the the"
+
+
+def test_a_tied_checkpoint_may_store_its_head_alone(tmp_path):
+    tiny.write_checkpoint(tmp_path, tie_word_embeddings=True)
+    tokens, tensors = tiny.random_tokens(1, 8), load_file(tmp_path / "model.safetensors")
+    expected = tiny.transformers_logits(tmp_path, tokens)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    torch.testing.assert_close(api.load(tmp_path, 8).decoder(tokens), expected, atol=1e-4, rtol=0)
+
+
+def test_a_saved_sentencepiece_model_gives_the_same_ids_without_its_trainers_paths(tmp_path):
+    path = train_sentencepiece(tmp_path)
+    load_tokenizer_file(path).save(tmp_path / "saved")
+    saved = tmp_path / "saved" / "tokenizer.model"
+    for private in (str(tmp_path).encode(), str(BUILT_IN).encode()):
+        assert private in path.read_bytes() and private not in saved.read_bytes()
+    before, after = (sentencepiece.SentencePieceProcessor(str(each)).encode(SAMPLES) for each in (path, saved))
+    assert before == after
 
 
 def test_llama_3_tiktoken_ids(tmp_path):

@@ -81,6 +81,22 @@ def test_the_token_that_ends_the_templates_answer_is_a_stop(folder, turn, stops)
     assert with_template(folder, "{% for m in messages %}" + turn + "{% endfor %}").stop_ids == stops
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}<|turn|><say>{{ m.content | tojson }}</say><|done|>{% endfor %}",
+        "{% if messages[-1].role != 'user' %}{{ raise_exception('No.') }}{% endif %}" + tiny.TEMPLATE,
+    ],
+)
+def test_it_is_found_after_a_wrapped_answer_and_in_a_template_that_must_end_with_a_question(folder, template):
+    assert with_template(folder, template).stop_ids == (1, 3)
+
+
+def test_a_template_that_drops_the_users_words_is_refused(folder):
+    with pytest.raises(Refusal, match="leaves out the user's words"):
+        with_template(folder, "{% for m in messages %}<|turn|>{{ m.value }}<|done|>{% endfor %}").check_template()
+
+
 def test_a_stop_needs_a_row_but_no_token(folder):
     update(folder / "config.json", eos_token_id=[-1, 262, 9000])
     tokenizer = replace(load_tokenizer(folder), rows=288)
