@@ -11,6 +11,7 @@ from functools import cache
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 TRIM_SECONDS = 8
+KERNELS = 64  # kept by oneDNN. It makes one for each shape, and attention has a new shape at every token
 PAGEOUT = 21  # madvise's
 
 
@@ -18,6 +19,8 @@ PAGEOUT = 21  # madvise's
 def tune_allocators() -> None:
     """glibc returns each large tensor to the system and faults it in again, which can outlast the arithmetic."""
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # else a GPU's memory fragments
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and PyTorch's around it
+        os.environ.setdefault(cache_size, str(KERNELS))
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 256 << 20)
         ctypes.CDLL(None).mallopt(TRIM_THRESHOLD, 512 << 20)
