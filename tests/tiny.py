@@ -86,13 +86,17 @@ def editing(folder):
     model.save_pretrained(folder)
 
 
+def correlate(module):
+    """Gives each matrix a few strong directions and many weak ones, as after training. The solvers' gains need that."""
+    for matrix in (parameter for parameter in module.parameters() if parameter.ndim == 2):
+        left, strengths, right = torch.linalg.svd(matrix, full_matrices=False)
+        falling = torch.logspace(0, -2, len(strengths))
+        matrix.copy_(left * (falling * strengths.norm() / falling.norm()) @ right)
+
+
 def write_correlated(folder, seed=0):
-    """Each matrix has a few strong directions and many weak ones, as after training. The solvers' gains need that."""
     with editing(write_checkpoint(folder, seed=seed)) as model:
-        for matrix in (parameter for parameter in model.parameters() if parameter.ndim == 2):
-            left, strengths, right = torch.linalg.svd(matrix, full_matrices=False)
-            falling = torch.logspace(0, -2, len(strengths))
-            matrix.copy_(left * (falling * strengths.norm() / falling.norm()) @ right)
+        correlate(model)
     return folder
 
 

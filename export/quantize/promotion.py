@@ -24,7 +24,8 @@ from runtime.model.model import Model, fork
 from runtime.system import collectives
 from runtime.system.marks import collective
 
-SIZE_MARGIN = 1.002  # two compilations never come out quite the same
+# Two compilations never come out quite the same, and a context grows by whole pages.
+SIZE_MARGIN, SPARE_BYTES = 1.002, 2 * 4096
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Promoter:
                     layer.quantize(SOLVERS["rtn"](originals[name].matrix(), plan[name]).to(CPU))  # any codes will do
             with tempfile.TemporaryDirectory() as folder:
                 program = target.lower(sized, Path(folder), for_host=False)
-                return (Path(folder) / program.phone_file).stat().st_size * SIZE_MARGIN
+                return (Path(folder) / program.phone_file).stat().st_size * SIZE_MARGIN + SPARE_BYTES
 
         return lambda plan: self.fitting.work.keep(
             f"size-{digest(plan)}", lambda: collectives.parallel_map(compiled, [plan])[0]

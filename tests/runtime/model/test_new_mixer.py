@@ -90,7 +90,9 @@ def hybrid(checkpoint):
         shift = BranchConfig(BranchNames("shift_norm", "shift", "shift_out_norm", "shifted"), ShiftConfig(96))
         return first, BlockConfig((shift, second.branches[1]))
 
-    return with_blocks(checkpoint, change)
+    model = with_blocks(checkpoint, change)
+    tiny.correlate(model.decoder)
+    return model
 
 
 def test_its_state_survives_pieces_rewinds_and_branches(hybrid):
