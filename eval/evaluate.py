@@ -19,7 +19,7 @@ from runtime.tokenizer.tokenizer import Tokenizer
 
 
 def check_comparable(tokenizer: Tokenizer, other: Tokenizer) -> None:
-    if tokenizer.backend.get_vocab() != other.backend.get_vocab():
+    if not tokenizer.has_vocabulary_of(other):
         raise Refusal("The model and its reference have different vocabularies, so KL between them has no meaning.")
 
 

@@ -45,7 +45,6 @@ def parser() -> terminal.Parser:
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
     given = {name: value for name, value in vars(args).items() if name in OPTIONS}
-    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     model = source.from_flags(args, given.get("model"), defaults.MODEL)
     return executorch_flags.translate(args, given | {"model": model, "named": frozenset(given)})
 

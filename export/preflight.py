@@ -48,7 +48,7 @@ class Job:
 
 def output_folder(recipe: Recipe) -> Path:
     if recipe.output_dir:
-        return Path(recipe.output_dir).expanduser().resolve()
+        return recipe.output_dir.expanduser().resolve()
     source = Path(str(canonical(recipe.model))).resolve()
     source = source.parent if source.name == bundle.QUANTIZED else source
     name = source.stem if source.is_file() else source.name
@@ -89,7 +89,7 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     """`model` is one in memory, to take in place of the recipe's. `scratch` is where the work will be kept."""
     documents = user_documents(CalibrationOptions.of(recipe))
     if recipe.text:
-        check_readable(Path(recipe.text))
+        check_readable(recipe.text)
     tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
     if tasks.names:
         tasks.load()
@@ -124,8 +124,8 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     if recipe.save_format == "fake" and load_origin(model) is None:
         raise Refusal("--save-format fake keeps the float weights, and they were not found. Give --reference.")
 
-    text = recipe.text and Path(recipe.text)
-    cut = windows(model.tokenizer, text, model.decoder.context, settings.check.windows)
+    cut = windows(model.tokenizer, recipe.text, model.decoder.context, settings.check.windows)
+    text = describe_text(recipe.text, cut)
     if tasks.names:
         from eval.harness import rehearse_tasks  # slow to import
 
@@ -138,4 +138,4 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     if solves_again:
         note(f"{solves_again}, so the weights must be solved again.")
         activations.clear(model.decoder)
-    return Job(settings, model, keeps_weights, solves_again, documents, describe_text(text, cut), cut, tasks, estimate)
+    return Job(settings, model, keeps_weights, solves_again, documents, text, cut, tasks, estimate)

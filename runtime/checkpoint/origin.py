@@ -16,14 +16,9 @@ def same_architecture(model: Model, other: Model) -> bool:
     return first == second
 
 
-def same_vocabulary(model: Model, other: Model) -> bool:
-    """The check feeds both models the same ids, so it would not notice that they stand for the wrong tokens."""
-    return model.tokenizer.backend.get_vocab() == other.tokenizer.backend.get_vocab()
-
-
 def is_origin(model: Model, candidate: Model) -> bool:
     """Where the origin's digest is unknown, any checkpoint of its architecture that we did not quantize may be it."""
-    if not (same_architecture(model, candidate) and same_vocabulary(model, candidate)):
+    if not (same_architecture(model, candidate) and model.tokenizer.has_vocabulary_of(candidate.tokenizer)):
         return False
     if known := model.history.origin.weights_digest:
         return weights_digest(candidate.decoder) == known
@@ -47,7 +42,7 @@ def load_reference(model: Model, source: Source) -> Model:
         raise Refusal(f"--reference {source} is quantized. Give the float model.")
     if not same_architecture(model, candidate):
         raise Refusal(f"--reference {source} has another architecture. Give the float model of {origin}.")
-    if not same_vocabulary(model, candidate):
+    if not model.tokenizer.has_vocabulary_of(candidate.tokenizer):
         raise Refusal(f"--reference {source} has another vocabulary. One of the two has the wrong tokenizer files.")
     if origin.is_float:
         if not is_origin(model, candidate):

@@ -65,6 +65,10 @@ class Tokenizer:
     def can_chat(self) -> bool:
         return bool(self.backend.chat_template)
 
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        """Two models that are compared get the same ids, which must stand for the same tokens."""
+        return self.backend.get_vocab() == other.backend.get_vocab()
+
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, without BOS."""
         ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
@@ -112,8 +116,9 @@ class Tokenizer:
     def check_template(self) -> None:
         """Refuse a chat template that cannot render a plain question."""
         if self.can_chat:
-            self.encode_chat([QUESTION])
-            if QUESTION["content"].lower() not in self.render_chat([QUESTION]).lower():
+            text = self.render_chat([QUESTION])
+            self.encode(text)
+            if QUESTION["content"].lower() not in text.lower():
                 raise Refusal(
                     "The model's chat template leaves out the user's words. It must write each message's `content`."
                 )
