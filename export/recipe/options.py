@@ -75,6 +75,9 @@ class Recipe:
     target_size: float | None = option(None, MIXED, "promote layers while the file fits this many MB", least=1e-3)
     pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in 'v_proj=8' or 'layers.0.*=4g32'; repeatable")
 
+    languages: tuple[str, ...] = option(
+        (), DATA, "those that the app serves, as in de,es,zh: calibrated on, checked and gated"
+    )
     calibration_data: str | None = option(
         None, DATA, "a file of text, records or chats (default: the model writes its own)"
     )

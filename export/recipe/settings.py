@@ -28,6 +28,7 @@ class GridOptions:
 
 @dataclass(frozen=True)
 class CalibrationOptions:
+    languages: tuple[str, ...] = ()  # those that the user named
     data: str | None = None
     prompt: str | None = None
     tasks: tuple[str, ...] = ()
@@ -40,6 +41,7 @@ class CalibrationOptions:
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         return cls(
+            languages=recipe.languages,
             data=recipe.calibration_data,
             prompt=recipe.calibration_prompt,
             tasks=recipe.calibration_tasks,
