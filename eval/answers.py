@@ -1,40 +1,18 @@
 """Scores a model on its own chat answers. A model can have a good perplexity and still talk in circles."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from eval.metrics import Score, score
+from eval.metrics import score
+from eval.questions import ANSWER_TOKENS, Question, built_in_questions
 from runtime.engines.engine import Engine, Script
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.model import Model
+from runtime.records.scores import Answer, Answers
 from runtime.system import collectives
 from runtime.system.marks import collective
 
-# Written for this project; never calibrated on.
-QUESTIONS = (
-    "Why does ice float on water?",
-    "Suggest a name for a bakery, and say why.",
-    "How do I remove a coffee stain from a shirt?",
-    "Write a limerick about a forgetful owl.",
-    "What is the difference between a lake and a pond?",
-    "Show me a shell command that finds large files.",
-)
-ANSWER_TOKENS = 48
 LOOP_REPEATS, LOOP_TOKENS = 3, 16  # a loop is a phrase said this often, over at least this many tokens
-
-
-@dataclass(frozen=True)
-class Answer:
-    question: str
-    text: str
-    loops: bool
-    reference: str  # the reference model's own answer
-
-
-@dataclass(frozen=True)
-class Answers:
-    answers: list[Answer]
-    score: Score
+BATCH_TOKENS = 2048  # of the prompts that are answered side by side
 
 
 def ends_in_loop(tokens: Sequence[int]) -> bool:
@@ -55,28 +33,40 @@ def answering(prompt: Sequence[int], answer: list[int], finished: Callable[[list
 
 
 @collective
-def check_answers(model: Model, reference: Engine) -> Answers | None:
-    """Answer greedily, and compare the two models along those answers. None if no question fits the context."""
+def check_answers(
+    model: Model, reference: Engine, questions: Sequence[Question] | None = None, conversations: str | None = None
+) -> Answers | None:
+    """Answer greedily, and compare the two models along those answers. None if no question fits the context.
+
+    `conversations` is the digest of the user's, if the questions are from those. Then no answer's words are kept.
+    """
     tokenizer, context = model.tokenizer, model.decoder.context
-    asked = {
-        question: tokenizer.encode_chat([{"role": "user", "content": question}])
-        if tokenizer.can_chat
-        else tokenizer.prefix + tokenizer.encode(f"Question: {question}\nAnswer:")
-        for question in QUESTIONS
-    }
-    prompts = {question: prompt for question, prompt in asked.items() if len(prompt) < context}
-    if not prompts:
+    if questions is None:
+        questions = built_in_questions(tokenizer, context)
+    if not questions:
         return None
-    engine, lengths = EagerEngine(model.decoder), [len(prompt) for prompt in prompts.values()]
+    engine, prompts = EagerEngine(model.decoder), [question.prompt for question in questions]
+    lengths = [len(prompt) for prompt in prompts]
+    rows = max(BATCH_TOKENS // max(lengths), 1)
 
     def answer(writer: Engine) -> list[list[int]]:
         written: list[list[int]] = [[] for _ in prompts]
-        pairs = zip(prompts.values(), written, strict=True)
+        pairs = zip(prompts, written, strict=True)
         scripts = [answering(prompt, ids, lambda ids: ids[-1] in tokenizer.stop_ids) for prompt, ids in pairs]
-        writer.write(scripts, lengths, min(max(lengths) + ANSWER_TOKENS, context), len(tokenizer))
+        for start in range(0, len(scripts), rows):
+            batch = slice(start, start + rows)
+            length = min(max(lengths[batch]) + ANSWER_TOKENS, context)
+            writer.write(scripts[batch], lengths[batch], length, len(tokenizer))
         return written
 
-    rows = list(zip(prompts, *collectives.parallel_map(answer, [engine, reference]), strict=True))
-    answers = [Answer(q, tokenizer.decode(ours), ends_in_loop(ours), tokenizer.decode(its)) for q, ours, its in rows]
-    windows = [prompts[question] + ours for question, ours, _ in rows]
-    return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths))
+    if conversations:
+        (written,) = collectives.parallel_map(answer, [engine])
+        answers = [Answer(each.label, "", ends_in_loop(ids)) for each, ids in zip(questions, written, strict=True)]
+    else:
+        written, expected = collectives.parallel_map(answer, [engine, reference])
+        answers = [
+            Answer(each.label, tokenizer.decode(ids), ends_in_loop(ids), tokenizer.decode(reference_ids))
+            for each, ids, reference_ids in zip(questions, written, expected, strict=True)
+        ]
+    windows = [prompt + ids for prompt, ids in zip(prompts, written, strict=True)]
+    return Answers(answers, score(engine, windows, reference, len(tokenizer), skip=lengths), conversations)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from runtime.engines.engine import PIECE, Engine
 from runtime.records.scores import Score
@@ -30,6 +31,41 @@ def surprise(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
 
+def summed(logits: Tensor, expected: Tensor | None, targets: Tensor, vocabulary: int | None) -> Tensor:
+    """Over these rows: the tokens, the two models' losses, KL, and agreements on the top token."""
+    figures = [len(targets), surprise(logits, targets).item(), 0, 0, 0]
+    if expected is not None:
+        p, q = expected[:, :vocabulary], logits[:, :vocabulary].to(expected.device)
+        agreed = (p.argmax(-1) == q.argmax(-1)).sum()
+        figures[2:] = surprise(expected, targets).item(), divergence(p, q).sum().item(), agreed.item()
+    return torch.tensor(figures, dtype=torch.float64)
+
+
+@collective
+def score_each(engine: Engine, windows: Sequence[Sequence[int]], reference: Engine, vocabulary: int) -> list[Score]:
+    """A score for each of many short windows. They are read side by side, so that weights are unpacked less often."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(windows)), key=lambda index: -len(windows[index])):
+        if not batches or (len(batches[-1]) + 1) * len(windows[batches[-1][0]]) > PIECE:
+            batches.append([])
+        batches[-1].append(index)
+    sums = torch.zeros(len(windows), 5, dtype=torch.float64)
+    for batch in track(own_share(batches)):
+        # No token sees those after it, so the filler at a shorter window's end changes nothing.
+        tokens = pad_sequence([torch.tensor(windows[index]) for index in batch], batch_first=True)
+        logits, expected = engine.logits(tokens[:, :-1]), reference.logits(tokens[:, :-1])
+        for row, index in enumerate(batch):
+            count = len(windows[index]) - 1
+            for start in range(0, count, ROWS):
+                at = slice(start, min(start + ROWS, count))
+                sums[index] += summed(logits[row, at], expected[row, at], tokens[row, 1:][at], vocabulary)
+        del logits, expected  # before the next batch's are made
+    return [
+        Score(int(count), perplexity(loss / count), perplexity(reference_loss / count), kl / count, agreed / count)
+        for count, loss, reference_loss, kl, agreed in torch.stack(collectives.all_gather(sums)).sum(0).tolist()
+    ]
+
+
 @collective
 def score(
     engine: Engine,
@@ -54,12 +90,8 @@ def score(
             logits, expected = engine.feed(piece), reference.feed(piece) if reference else None
             for row in range(max(0, skip[index] - 1 - start) if skip else 0, len(targets), ROWS):
                 rows = slice(row, row + ROWS)
-                figures = [len(targets[rows]), surprise(logits[rows], targets[rows]).item(), 0, 0, 0]
-                if expected is not None:
-                    p, q = expected[rows, :vocabulary], logits[rows, :vocabulary].to(expected.device)
-                    agreed, theirs = (p.argmax(-1) == q.argmax(-1)).sum(), surprise(expected[rows], targets[rows])
-                    figures[2:] = theirs.item(), divergence(p, q).sum().item(), agreed.item()
-                sums[(start + row) // ROWS] += torch.tensor(figures, dtype=torch.float64)
+                expected_rows = None if expected is None else expected[rows]
+                sums[(start + row) // ROWS] += summed(logits[rows], expected_rows, targets[rows], vocabulary)
     sums = torch.stack(collectives.all_gather(sums)).sum(0) if whole else sums
     count = int(sums[:, 0].sum())
     _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()

@@ -58,7 +58,7 @@ PROGRAM_COPIES = 2  # a program is on disk as its contexts, and whole
 # Time. A pass costs one multiply-add for each weight and token.
 SAMPLE_PASSES = 5  # writing a sample, and both models' passes to gather statistics and to go on
 GRADIENT_PASSES, TRAINING_PASSES = 3, 4  # forward, forward again and backward; training adds the weights' gradients
-CHECKED_TOKENS = 12_000  # read in float32 by the stages' scores, the ranges and the checks together
+CHECKED_TOKENS = 18_000  # read in float32 by the stages' scores, the ranges and the checks together
 STREAM_MOMENTS = 8  # matrices of the stream's width squared that are gathered for each block
 FACTORINGS = 2  # of the widest Hessian, each about its width cubed
 OVERHEAD = 1.1  # all that is not a matrix product
@@ -176,7 +176,8 @@ def checking_memory(decoder: Decoder, sizes: Sizes, observes: bool) -> float:
     tokens = max(sizes.window, observed)
     caches = 2 * FLOAT * sizes.entry * tokens
     scores = sizes.heads * min(PIECE, tokens) * tokens
-    return caches + score_bytes(scores) + CHECK_LOGITS * logit_bytes(decoder, PIECE)
+    logits = FLOAT * PIECE * decoder.config.vocab_size  # in a short context too, where windows are read side by side
+    return caches + score_bytes(scores) + CHECK_LOGITS * logits
 
 
 def verifying_memory(decoder: Decoder, sizes: Sizes) -> float:

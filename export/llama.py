@@ -23,7 +23,7 @@ def argument(option: Field[Any]) -> dict[str, Any]:
     if kind is bool:
         return settings | {"action": argparse.BooleanOptionalAction if option.default else "store_true"}
     if get_origin(kind) is tuple:
-        return settings | {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+        return {"action": "extend", "nargs": "+", "metavar": "TEXT"} | settings
     names: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
     return {"type": kind, "metavar": None if "choices" in settings else names.get(kind, "PATH")} | settings
 

@@ -62,7 +62,7 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
             model = quantized(job, work)
 
             reference = find_reference(model, settings.check.reference)
-            checked = check(model, reference, settings.check, job.text, job.windows, job.tasks, work)
+            checked = check(model, reference, job.texts, job.tasks, work)
             model = replace(model, history=model.history.with_check(checked, settings.check.max_kl))
             manifest = describe(model, settings, checked)
             if not ranks.is_first():
@@ -98,9 +98,11 @@ def quantized(job: Job, work: Work) -> Model:
     """The job's model after the transforms, the weights and the activation ranges, or what of those it still needs."""
     options = job.settings.quantize
     if job.keeps_weights:
-        return keep_weights(job.model, options, job.documents, work)
-    model = quantize(job.model, options, job.documents, job.windows[0], work)
-    return replace(model, history=replace(model.history, solved_again=job.solves_again))
+        model = keep_weights(job.model, options, job.documents, work)
+    else:
+        model = quantize(job.model, options, job.documents, job.texts.gated[0].windows[0], work)
+        model = replace(model, history=replace(model.history, solved_again=job.solves_again))
+    return replace(model, history=replace(model.history, languages=job.settings.check.languages))
 
 
 def verified(
@@ -163,7 +165,7 @@ def explained(
 ) -> Exception:
     """The error for a failed verdict, with what to try."""
     error, limit = crash or CheckFailed("\n".join(judge(manifest).reasons)), settings.check.max_kl
-    for failed in [each for each in model.history.checks if each.past(limit)][-1:]:
-        error.add_note(remedies.for_kl(model, settings.quantize.grids, failed, limit))
+    if failed := model.history.failed_rows(limit):
+        error.add_note(remedies.for_kl(model, settings.quantize.grids, failed))
     error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
     return error

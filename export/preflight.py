@@ -8,11 +8,11 @@ import torch
 from backends.target import Target
 from eval.data.documents import Document
 from eval.tasks import TaskRun
-from eval.text import check_readable, windows
+from eval.text import check_readable
 from export import budget
 from export.calibration.samples import user_documents, user_samples
-from export.checks.quality import describe_text
 from export.checks.rehearsal import rehearse
+from export.checks.texts import CheckTexts, choose_texts
 from export.quantize.reuse import kept_grids, obstacle
 from export.recipe.for_model import check_nothing_is_ignored, resolve
 from export.recipe.options import Recipe
@@ -26,7 +26,6 @@ from runtime.checkpoint.origin import load_origin, load_reference
 from runtime.model import activations
 from runtime.model.layers import place
 from runtime.model.model import Model, check_context, for_export
-from runtime.records.scores import Text
 from runtime.source import canonical, paths
 from runtime.system.errors import Refusal
 from runtime.system.progress import note
@@ -40,8 +39,7 @@ class Job:
     keeps_weights: bool  # it is quantized already, on grids that the target has
     solves_again: str | None  # why not, if it is quantized
     documents: list[Document]  # the user's, to calibrate on
-    text: Text  # to check on
-    windows: list[list[int]]  # of that text
+    texts: CheckTexts
     tasks: TaskRun
     estimate: budget.Budget
 
@@ -88,8 +86,8 @@ def open_model(recipe: Recipe) -> Model:
 def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch: Path) -> Job:
     """`model` is one in memory, to take in place of the recipe's. `scratch` is where the work will be kept."""
     documents = user_documents(CalibrationOptions.of(recipe))
-    if recipe.text:
-        check_readable(recipe.text)
+    for path in recipe.text:
+        check_readable(path)
     tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
     if tasks.names:
         tasks.load()
@@ -124,18 +122,18 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     if recipe.save_format == "fake" and load_origin(model) is None:
         raise Refusal("--save-format fake keeps the float weights, and they were not found. Give --reference.")
 
-    cut = windows(model.tokenizer, recipe.text, model.decoder.context, settings.check.windows)
-    text = describe_text(recipe.text, cut)
+    texts = choose_texts(model.tokenizer, model.decoder.context, settings.check)
     if tasks.names:
         from eval.harness import rehearse_tasks  # slow to import
 
         rehearse_tasks(model.tokenizer, model.decoder.context, tasks)
     sample_length = user_samples(model, options.calibration, documents, samples).shape[1]
-    estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, max(map(len, cut)), sample_length)
+    window = min(texts.longest, model.decoder.context)
+    estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, window, sample_length)
     budget.require(estimate, device, scratch)
     if target and (recipe.lowers or sized):  # a size is measured by compiling
         rehearse(model, grids, target)
     if solves_again:
         note(f"{solves_again}, so the weights must be solved again.")
         activations.clear(model.decoder)
-    return Job(settings, model, keeps_weights, solves_again, documents, text, cut, tasks, estimate)
+    return Job(settings, model, keeps_weights, solves_again, documents, texts, tasks, estimate)

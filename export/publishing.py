@@ -14,7 +14,7 @@ from runtime.model.layers import grids_of
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
 from runtime.records.scores import Check
-from runtime.records.verdict import Status, judge
+from runtime.records.verdict import Status, failures, judge
 from runtime.system.files import write_json
 
 
@@ -40,13 +40,13 @@ def describe(model: Model, settings: Settings, checked: Check) -> Manifest:
 
 def without_programs(manifest: Manifest, staged: Path) -> Manifest:
     """A failed bundle keeps no program, so that none can be shipped by mistake."""
-    verdict = judge(manifest)
+    reasons = list(failures(manifest))
     if manifest.target:
         for program in staged.glob(f"*{Path(manifest.target.phone_file).suffix}"):
             program.unlink()
     kept = replace(manifest, files={name: file for name, file in manifest.files.items() if (staged / name).exists()})
-    if judge(kept) != verdict:  # only the programs' hashes showed the last reason
-        return replace(kept, failure=verdict.reasons[-1])
+    if list(failures(kept)) != reasons:  # only the programs' hashes showed the last reason
+        return replace(kept, failure=reasons[-1])
     return kept
 
 

@@ -1,25 +1,24 @@
 """The eager check: compares a quantized model with the float one, and adds the result to its history."""
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from typing import Any
 
 from eval.answers import check_answers
-from eval.metrics import score
+from eval.metrics import score, score_each
 from eval.tasks import TaskRun
-from export.recipe.settings import CheckOptions
-from export.workspace.steps import Work, file_digest, input_digest
-from runtime.checkpoint.digests import digest, model_digest
+from export.checks.texts import CheckTexts
+from export.workspace.steps import Work, input_digest
+from runtime.checkpoint.digests import model_digest
 from runtime.checkpoint.origin import load_origin, load_reference
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model import activations
 from runtime.model.layers import place
 from runtime.model.model import Model, fork
-from runtime.records.scores import Against, Answers, Check, Score, Text
+from runtime.records.scores import Against, Answers, Check, Kind, Row, Score, Text
 from runtime.records.serialization import from_json
 from runtime.source import Source
 from runtime.system import ranks
 from runtime.system.marks import collective
-from runtime.system.privacy import last_name
 from runtime.system.progress import note, stage
 
 
@@ -41,43 +40,50 @@ def find_reference(model: Model, given: Source | None) -> Reference:
     return Reference(found, str(origin), Against.IMPORTED if found.is_quantized else Against.FLOAT)
 
 
-def describe_text(path: Path | None, windows: list[list[int]]) -> Text:
-    if path is None:
-        return Text()
-    return Text(last_name(path), digest(windows) if path.is_fifo() else file_digest(path).hex())
-
-
-def stored_check(model: Model, text: Text, windows: list[list[int]]) -> Check | None:
-    """The latest check of this very model against the float one, on any text unless the user names one."""
-    tokens = sum(len(window) - 1 for window in windows)
+def stored_check(model: Model, texts: CheckTexts) -> Check | None:
+    """The latest check of this very model against the float one that gates each text and language that is named."""
     now, context = model_digest(model), model.decoder.context
     for check in reversed(model.history.checks):
         holds = check.against is Against.FLOAT and check.model_digest == now and context <= (check.context or 0)
-        if holds and (text.digest is None or (text.digest == check.on.digest and check.covers(tokens))):
+        if holds and all(check.gates(text.on, text.tokens) for text in texts.asked_for):
             return check
     return None
 
 
 @collective
-def check(
-    model: Model,
-    reference: Reference,
-    options: CheckOptions,
-    text: Text,
-    windows: list[list[int]],
-    tasks: TaskRun,
-    work: Work,
-) -> Check:
+def score_texts(
+    engine: EagerEngine, expected: EagerEngine, texts: CheckTexts, vocabulary: int, work: Work
+) -> list[Row]:
+    """A row for each text, the gated ones first."""
+    starts = [text.windows[0] for text in texts.openings]
+    whole = work.keep(
+        "text", lambda: [asdict(score(engine, each.windows, expected, vocabulary)) for each in texts.gated]
+    )
+    brief = work.keep("openings", lambda: [asdict(each) for each in score_each(engine, starts, expected, vocabulary)])
+    return [
+        Row(text.on, Score(**figures), is_gated, text.is_partial)
+        for group, scores, is_gated in ((texts.gated, whole, True), (texts.openings, brief, False))
+        for text, figures in zip(group, scores, strict=True)
+    ]
+
+
+@collective
+def check(model: Model, reference: Reference, texts: CheckTexts, tasks: TaskRun, work: Work) -> Check:
     """Without the float model, the checkpoint's own earlier check stands, if nothing that it covers has changed."""
-    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, text, windows)):
+    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, texts)):
         note(f"{model.history.origin} was not found, so the check that this checkpoint stores is used.")
         return stored
     engine, expected, tokenizer = EagerEngine(model.decoder), EagerEngine(reference.model.decoder), model.tokenizer
+
+    def answer() -> dict[str, Any] | None:
+        answers = check_answers(model, expected, texts.questions, texts.conversations)
+        return asdict(answers) if answers else None
+
     with stage("Eager check"):
-        work = work.part("check", input_digest(model), input_digest(reference.model), windows)
-        scored = work.keep("text", lambda: asdict(score(engine, windows, expected, len(tokenizer))))
+        work = work.part("check", input_digest(model), input_digest(reference.model), texts)
+        first, *rows = score_texts(engine, expected, texts, len(tokenizer), work)
     with stage("Chat check"):
-        chat = work.keep("chat", lambda: (answers := check_answers(model, expected)) and asdict(answers))
+        chat = work.keep("chat", answer)
     figures = {}
     if tasks.names and ranks.is_first():
         with stage("Tasks"):
@@ -87,12 +93,13 @@ def check(
                 figures[label] = metrics(run_tasks(each, tokenizer, engine.context, tasks))
     return Check(
         reference=reference.name,
-        text=Score(**scored),
+        text=first.score,
         chat=from_json(Answers, chat) if chat else None,
         tasks=figures,
         against=reference.kind,
-        on=text,
+        on=Text(first.on.name, first.on.key) if first.on.kind is Kind.FILE else Text(),
         model_digest=model_digest(model),
         context=model.decoder.context,
-        is_partial=options.windows is not None and len(windows) >= options.windows,
+        is_partial=first.is_partial,
+        rows=tuple(rows),
     )

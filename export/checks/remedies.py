@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from eval.languages import ENGLISH
 from export.recipe.modes import scheme_name
 from export.recipe.settings import GridOptions
 from export.weights.plan import base_plan
 from runtime.model.model import Model
-from runtime.records.scores import Against, Check
+from runtime.records.scores import Against, Check, Kind, Row
 from runtime.system.errors import Refusal
 
 GROUP = 32
@@ -20,12 +21,28 @@ def takes_groups(model: Model, grids: GridOptions) -> bool:
     return True
 
 
-def for_kl(model: Model, grids: GridOptions, check: Check, limit: float) -> str:
+def for_texts(model: Model, rows: list[Row]) -> list[str]:
+    """The calibration that would fit the weights to the texts that failed."""
+    files = dict.fromkeys(row.on.name for row in rows if row.on.kind is Kind.FILE)
+    tries = [f"--calibration_data with other text like {' and '.join(files)}"] if files else []
+    if not files and any(row.on.kind is Kind.ANSWERS and row.on.key for row in rows):
+        tries.append("--calibration_data with other conversations like yours")
+    languages = {row.on.key: row.on.name for row in rows if row.on.kind is Kind.LANGUAGE and row.on.key != ENGLISH}
+    solved_for = set(model.history.recipe.get("languages", ()))
+    if not languages.keys() <= solved_for:
+        tries.append(f"--languages {','.join(sorted({*model.history.languages, *languages}))}")
+    elif languages:
+        tries.append(f"--calibration_data with text in {' and '.join(languages.values())}")
+    return tries
+
+
+def for_kl(model: Model, grids: GridOptions, failed: list[tuple[Check, Row]]) -> str:
+    """`failed` has each row that is past the limit, with its check, from the earliest to the latest."""
+    check = failed[-1][0]
     solved, scheme = model.history.recipe, grids.scheme
     effort, tries = solved.get("effort"), []
     if scheme.bits < 8:
-        if check.on.name and str(check.on) in check.past(limit):
-            tries.append(f"--calibration_data with other text like {check.on}")
+        tries += for_texts(model, [row for _, row in failed])
         if effort != "max":
             tries.append("--effort max")
         if not (solved.get("group_size") or scheme.group_size) and takes_groups(model, grids):

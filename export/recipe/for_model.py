@@ -43,7 +43,7 @@ def weight_kind(model: Model) -> tuple[int, bool]:
 def resolve(recipe: Recipe, model: Model) -> Recipe:
     """The recipe, with what it leaves open taken from the model: its context and, if it is quantized, its scheme.
 
-    A limit that the model failed stands until the user gives another.
+    A limit that the model failed, and the languages that it was exported for, stand until the user gives others.
     """
     mode = recipe.quantization_mode
     if mode is None:
@@ -53,7 +53,8 @@ def resolve(recipe: Recipe, model: Model) -> Recipe:
         max_kl = MAX_KL if model.history.failed_limit is None else min(model.history.failed_limit, MAX_KL)
     max_kl = min(max_kl, sys.float_info.max)  # JSON has no infinity
     context = recipe.max_seq_len or model.decoder.context
-    return replace(recipe, quantization_mode=mode, max_seq_len=context, max_kl=max_kl)
+    languages = recipe.languages or model.history.languages
+    return replace(recipe, quantization_mode=mode, max_seq_len=context, max_kl=max_kl, languages=languages)
 
 
 def check_nothing_is_ignored(

@@ -23,7 +23,7 @@ DATA_OPTIONS = ("calibration_data", "calibration_prompt", "calibration_tasks", "
 SAMPLE_OPTIONS = (*DATA_OPTIONS, "calibration_seq_length")
 GOAL_OPTIONS = ("target_kl", "target_size")
 PROGRAM_OPTIONS = ("output_name", "prefill_len", "kv_cache", "shards", "verify")
-PATH_OPTIONS = ("calibration_data", "include_path", "text")
+PATH_OPTIONS = ("calibration_data", "include_path")
 
 
 def has_static_ranges(recipe: Recipe) -> bool:
@@ -86,6 +86,8 @@ def publishable(recipe: Recipe) -> dict[str, Any]:
     options["reference"] = recipe.reference and public_name(recipe.reference)
     options["calibration_prompt"] = recipe.calibration_prompt and f"({len(recipe.calibration_prompt)} characters)"
     options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
+    texts = [last_name(path) for path in recipe.text]
+    options["text"] = texts[0] if len(texts) == 1 else texts or None
     return json.loads(json.dumps(options))
 
 

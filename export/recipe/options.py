@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from backends.catalog import BACKENDS, DEFAULT_BACKEND, Backend, Scheme, TargetOptions, find_backend
+from eval.languages import parse_languages
 from export.recipe.modes import EFFORTS, SCHEMES, parse_mode, scheme_name
 from runtime import defaults
 from runtime.source import Source
@@ -26,9 +27,10 @@ def option(default: Any, group: str, text: str, *flags: str, least: float | None
 
 
 def as_declared(value: Any, spec: Field[Any]) -> Any:
-    """Programs give a path as a string or a `Path`, and several names as a list, or one alone."""
+    """Programs give a path as a string or a `Path`, and several names or paths as a list, or one alone."""
     if spec.default == ():
-        return (value,) if isinstance(value, str) else tuple(value or ())
+        items = (value,) if isinstance(value, str | PathLike) else tuple(value or ())
+        return tuple(dict.fromkeys(map(Path, items))) if Path in get_args(spec.type) else items
     if isinstance(value, str | PathLike):
         return Path(value) if Path in get_args(spec.type) else str(value)
     return value
@@ -76,7 +78,7 @@ class Recipe:
     pin: tuple[str, ...] = option((), MIXED, "fix layers' grids, as in 'v_proj=8' or 'layers.0.*=4g32'; repeatable")
 
     languages: tuple[str, ...] = option(
-        (), DATA, "those that the app serves, as in de,es,zh: calibrated on, checked and gated"
+        (), DATA, "those that the app serves, as in de,es,zh: calibrated on, checked and gated", metavar="CODE"
     )
     calibration_data: str | None = option(
         None, DATA, "a file of text, records or chats (default: the model writes its own)"
@@ -102,8 +104,12 @@ class Recipe:
         True, AUTOROUND, "tune each block on the quantized blocks' outputs, not the float ones'"
     )
 
-    text: Path | None = option(None, CHECKS, "a file of text or chats for the eager check (default: a built-in one)")
-    limit: int | None = option(None, CHECKS, "check only the first N windows, or N documents of each task", least=1)
+    text: tuple[Path, ...] = option(
+        (), CHECKS, "files of text or chats for the eager check, each gated (default: a built-in one)", metavar="FILE"
+    )
+    limit: int | None = option(
+        None, CHECKS, "check only the first N windows of each text, or N documents of each task", least=1
+    )
     tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
     num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
     batch_size: int = option(defaults.TASK_BATCH, CHECKS, "for tasks", least=1)
@@ -123,6 +129,7 @@ class Recipe:
                 raise Refusal(f"--{name} must be at least {least}.")
             if value is not None and choices and value not in choices:
                 raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
+        object.__setattr__(self, "languages", parse_languages(self.languages))
         if self.seed >= SEEDS:
             raise Refusal(f"--seed must be below {SEEDS}.")
         if self.output_name and (Path(self.output_name).name != self.output_name or "emulator" in self.output_name):

@@ -104,7 +104,9 @@ class QuantizeOptions:
 class CheckOptions:
     reference: Source | None
     max_kl: float
-    windows: int | None  # of the text, at most
+    windows: int | None  # of each gated text, at most
+    texts: tuple[Path, ...]  # the user's
+    languages: tuple[str, ...]  # those that are gated
 
 
 @dataclass(frozen=True)
@@ -159,4 +161,5 @@ class Settings:
         )
         quantize = QuantizeOptions(grids, CalibrationOptions.of(recipe), solver, goal, in_effect(recipe))
         max_kl = MAX_KL if recipe.max_kl is None else recipe.max_kl
-        return cls(quantize, CheckOptions(recipe.reference, max_kl, None if recipe.tasks else recipe.limit), output)
+        windows = None if recipe.tasks else recipe.limit
+        return cls(quantize, CheckOptions(recipe.reference, max_kl, windows, recipe.text, recipe.languages), output)

@@ -7,7 +7,7 @@ from runtime import bundle
 from runtime.cli.tables import print_rows
 from runtime.records.manifest import Manifest
 from runtime.records.program import Rows
-from runtime.records.scores import Check
+from runtime.records.scores import Check, Row
 from runtime.records.verdict import judge
 
 
@@ -17,13 +17,26 @@ def warnings(check: Check | None) -> Rows:
             yield "Warning", f'the answer to "{answer.question}" repeats itself'
 
 
-def quality(check: Check) -> Rows:
+def figures_of(row: Row, limit: float) -> str:
+    score = row.score
+    marks = ", gated" if row.is_gated else ""
+    marks += ", past the limit" if row.is_past(limit) else ""
+    perplexities = f"perplexity {score.perplexity:#.4g} (reference {score.reference_perplexity:#.4g})"
+    return f"KL {score.kl:.4f}, top-1 {score.top1:.1%}, {perplexities}, {score.tokens} tokens{marks}"
+
+
+def quality(check: Check, limit: float) -> Rows:
     text = check.text
     yield "Reference", check.reference
+    if check.on.name:
+        yield "Text", check.on.name
     yield "Perplexity", f"{text.perplexity:#.4g} (reference {text.reference_perplexity:#.4g}), on {text.tokens} tokens"
     yield "KL, top-1", f"{text.kl:.4f}, {text.top1:.1%}"
     if check.chat:
-        yield "On its own answers", f"KL {check.chat.score.kl:.4f}, top-1 {check.chat.score.top1:.1%}"
+        asked = ", in your conversations" if check.chat.conversations else ""
+        yield "On its own answers", f"KL {check.chat.score.kl:.4f}, top-1 {check.chat.score.top1:.1%}{asked}"
+    for row in check.rows:
+        yield f"On {row.on.name}", figures_of(row, limit)
     yield from warnings(check)
     for task, figures in check.tasks.get("quantized", {}).items():
         for name, value in figures.items():
@@ -52,7 +65,7 @@ def size(manifest: Manifest) -> Rows:
 
 
 def print_summary(folder: Path, manifest: Manifest) -> None:
-    rows = [*(quality(manifest.check) if manifest.check else ()), *solving(manifest)]
+    rows = [*(quality(manifest.check, manifest.max_kl) if manifest.check else ()), *solving(manifest)]
     rows += manifest.verification.rows() if manifest.verification else []
     rows += size(manifest)
     rows += [("Time", f"{manifest.seconds['Total']:.0f} s"), ("Report", str(folder / bundle.REPORT))]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runtime.records.scores import Check
+from runtime.records.scores import Check, Row
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class CalibrationUse:
 class History:
     origin: Origin = Origin()
     scheme: str | None = None  # that which it is quantized for, such as 16a4w. None in a model that we did not make
+    languages: tuple[str, ...] = ()  # those that its latest export was for
     checks: tuple[Check, ...] = ()
     failed_limit: float | None = None  # the --max-kl of its latest export, if a check was past that
 
@@ -48,5 +49,18 @@ class History:
 
     def with_check(self, check: Check, max_kl: float) -> "History":
         checks = (*(earlier for earlier in self.checks if not check.replaces(earlier)), check)
-        failed = any(each.past(max_kl) for each in checks)
-        return replace(self, checks=checks, failed_limit=max_kl if failed else None)
+        history = replace(self, checks=checks)
+        return replace(history, failed_limit=max_kl if history.failed_rows(max_kl) else None)
+
+    def rows_past(self, limit: float) -> list[tuple[Check, Row]]:
+        """Each row that is past the limit and that no later check has measured again, with its check."""
+        return [
+            (check, row)
+            for index, check in enumerate(self.checks)
+            for row in check.all_rows()
+            if row.is_past(limit) and not any(later.repeats(row, check) for later in self.checks[index + 1 :])
+        ]
+
+    def failed_rows(self, limit: float) -> list[tuple[Check, Row]]:
+        """Those of them that are gated."""
+        return [(check, row) for check, row in self.rows_past(limit) if row.is_gated]

@@ -16,8 +16,8 @@ class Score:
 
 @dataclass(frozen=True)
 class Answer:
-    question: str
-    text: str
+    question: str  # in the user's conversations, only where it stands
+    text: str  # empty for those, since it may repeat their words
     loops: bool
     reference: str | None = None  # the reference model's own answer
 
@@ -26,6 +26,7 @@ class Answer:
 class Answers:
     answers: list[Answer]
     score: Score
+    conversations: str | None = None  # a digest of the user's files that were answered; None for the built-in questions
 
 
 class Against(StrEnum):
@@ -46,34 +47,78 @@ class Text:
         return self.name or "the check text"
 
 
+class Kind(StrEnum):
+    FILE = "file"  # a text of the user's
+    LANGUAGE = "language"  # the built-in text in one
+    BUILT_IN = "built-in"  # a built-in kind of text, such as code
+    ANSWERS = "answers"  # the model's own
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a row was measured on. Two are equal whatever they are called."""
+
+    kind: Kind
+    key: str  # a file's digest, a language's code, a kind's short name, or the digest of the conversations answered
+    name: str = field(compare=False)  # for people
+
+
+@dataclass(frozen=True)
+class Row:
+    on: Subject
+    score: Score
+    is_gated: bool  # past the limit, it fails the export. Otherwise the verdict only names it
+    is_partial: bool  # some of the text may have been left out
+
+    def is_past(self, limit: float) -> bool:
+        """NaN is past any limit."""
+        return self.score.kl is not None and not self.score.kl <= limit
+
+    def covers(self, tokens: int) -> bool:
+        """Whether it read that many tokens of its text, or all that there are."""
+        return not self.is_partial or self.score.tokens >= tokens
+
+
 @dataclass(frozen=True)
 class Check:
     """One comparison of a quantized model with a reference."""
 
     reference: str  # its name
-    text: Score
+    text: Score  # on the first text
     chat: Answers | None = None
     tasks: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # by model, task and metric
     against: Against = Against.UNKNOWN
     on: Text = Text()
     model_digest: str | None = None  # of the quantized model, with its activation ranges
     context: int | None = None
-    is_partial: bool = False  # --limit may have left out some of the text
+    is_partial: bool = False  # --limit may have left out some of the first text
+    rows: tuple[Row, ...] = ()  # every other text, language and kind of text
 
-    def past(self, limit: float) -> dict[str, float]:
-        """Each KL that is past the limit, by what it was measured on. NaN is past any limit."""
-        scores = {str(self.on): self.text} | ({"its own answers": self.chat.score} if self.chat else {})
-        return {where: score.kl for where, score in scores.items() if score.kl is not None and not score.kl <= limit}
+    def all_rows(self) -> list[Row]:
+        """With the first text and the answers, which have fields of their own."""
+        kind, key = (Kind.FILE, self.on.digest) if self.on.digest else (Kind.LANGUAGE, "en")
+        rows = [Row(Subject(kind, key, str(self.on)), self.text, is_gated=True, is_partial=self.is_partial)]
+        if self.chat:
+            name = "its own answers" + (" to your conversations" if self.chat.conversations else "")
+            answers = Subject(Kind.ANSWERS, self.chat.conversations or "", name)
+            rows.append(Row(answers, self.chat.score, is_gated=True, is_partial=False))
+        return [*rows, *self.rows]
 
-    def replaces(self, earlier: "Check") -> bool:
-        """Whether this measures again what `earlier` did. A look at less of the text, or at fewer answers, does not."""
-        if self.on.digest != earlier.on.digest:
-            return False
+    def gates(self, subject: Subject, tokens: int) -> bool:
+        """Whether it holds that text to the limit, on that many tokens or on all that there are."""
+        return any(row.on == subject and row.is_gated and row.covers(tokens) for row in self.all_rows())
+
+    def repeats(self, row: Row, earlier: "Check") -> bool:
+        """Whether this measures a row of `earlier` again. For a gated row, less text or fewer answers do not count."""
         if earlier.against is Against.FLOAT and self.against is not Against.FLOAT:
             return False
+        if not row.is_gated:
+            return any(own.on == row.on for own in self.all_rows())
         answers, earlier_answers = (len(check.chat.answers) if check.chat else 0 for check in (self, earlier))
-        return self.covers(earlier.text.tokens) and answers >= earlier_answers
+        if row.on.kind is Kind.ANSWERS and answers < earlier_answers:
+            return False
+        return self.gates(row.on, row.score.tokens)
 
-    def covers(self, tokens: int) -> bool:
-        """Whether it read that many tokens of its text, or all that there are."""
-        return not self.is_partial or self.text.tokens >= tokens
+    def replaces(self, earlier: "Check") -> bool:
+        """Whether this measures again all that `earlier` gated."""
+        return all(self.repeats(row, earlier) for row in earlier.all_rows() if row.is_gated)

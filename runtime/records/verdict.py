@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from runtime.records.manifest import Manifest
-from runtime.records.scores import Against
+from runtime.records.scores import Against, Kind, Row
 
 
 class Status(StrEnum):
@@ -17,7 +17,7 @@ class Status(StrEnum):
 @dataclass(frozen=True)
 class Verdict:
     status: Status
-    reasons: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()  # those for the status, and then the caveats, which even a verified bundle may have
 
     def rows(self) -> list[tuple[str, str]]:
         return [("Verdict", self.status.value), *(("", reason) for reason in self.reasons)]
@@ -32,22 +32,23 @@ NOT_AGAINST_FLOAT = {
 
 def judge(manifest: Manifest, damaged: Sequence[str] = ()) -> Verdict:
     """`damaged` names the files that no longer have the manifest's hashes."""
+    named = tuple(caveats(manifest))
     if reasons := tuple(failures(manifest, damaged)):
-        return Verdict(Status.FAILED, reasons)
+        return Verdict(Status.FAILED, reasons + named)
     if reasons := tuple(gaps(manifest)):
-        return Verdict(Status.UNVERIFIED, reasons)
-    return Verdict(Status.VERIFIED)
+        return Verdict(Status.UNVERIFIED, reasons + named)
+    return Verdict(Status.VERIFIED, named)
 
 
-def failures(manifest: Manifest, damaged: Sequence[str]) -> Iterator[str]:
+def failures(manifest: Manifest, damaged: Sequence[str] = ()) -> Iterator[str]:
     if damaged:
         yield f"{', '.join(damaged)}: not as exported. Copy the bundle again."
     if manifest.failure:
         yield manifest.failure
-    for check in manifest.solved.checks:
+    for check, row in manifest.solved.failed_rows(manifest.max_kl):
         when = "" if check == manifest.check else " An earlier check of these weights measured that."
-        for where, kl in list(check.past(manifest.max_kl).items())[:1]:
-            yield f"KL from {check.reference} is {kl:.3f} on {where}, past --max-kl {manifest.max_kl}.{when}"
+        measured = f"KL from {check.reference} is {row.score.kl:.3f} on {row.on.name}"
+        yield f"{measured}, past --max-kl {manifest.max_kl}.{when}"
     if manifest.verification:
         yield from manifest.verification.failures()
         for name, verified in manifest.verification.sha256.items():
@@ -68,3 +69,28 @@ def gaps(manifest: Manifest) -> Iterator[str]:
         yield from manifest.verification.gaps()
     if manifest.phone_text:
         yield from manifest.phone_text.gaps()
+
+
+def caveats(manifest: Manifest) -> Iterator[str]:
+    """The languages and the kinds of text that are past the limit, but that nobody asked to gate."""
+    past = [row for _, row in manifest.solved.rows_past(manifest.max_kl)]
+    failed = {row.on for row in past if row.is_gated}
+    ungated = {row.on: row for row in reversed(past) if row.on not in failed}  # of two, the earlier is against float
+    rows = sorted(ungated.values(), key=lambda row: row.on.name)
+    opening = f"Not gated, but past --max-kl {manifest.max_kl}:"
+    if languages := [row for row in rows if row.on.kind is Kind.LANGUAGE]:
+        flag = f"--languages {','.join(row.on.key for row in languages)}"
+        if len(languages) == 1:
+            remedy = f"If the app serves it, export the float model with {flag}."
+        else:
+            remedy = f"Export the float model with those of {flag} that the app serves."
+        yield f"{opening} {with_kl(languages)}. {remedy}"
+    if kinds := [row for row in rows if row.on.kind is not Kind.LANGUAGE]:
+        remedy = (
+            "If the app needs such text, export the float model with some as --calibration_data and some as --text."
+        )
+        yield f"{opening} {with_kl(kinds)}. {remedy}"
+
+
+def with_kl(rows: Sequence[Row]) -> str:
+    return ", ".join(f"{row.on.name} (KL {row.score.kl:.3f})" for row in rows)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from runtime.engines.engine import Script
+from runtime.engines.engine import PIECE, Script
 from runtime.model.decoder import Decoder
 from runtime.system.progress import track
 
@@ -14,13 +14,16 @@ from runtime.system.progress import track
 def write_batch(
     decoder: Decoder, scripts: Sequence[Script], prompts: Sequence[int], length: int, choose: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """Tokens [rows, length]. Script i supplies its first `prompts[i]`, which are padded left and read at once."""
+    """Tokens [rows, length]. Script i supplies its first `prompts[i]`, which are padded left and read together."""
     forced, device = max(prompts), decoder.device
     pads = torch.tensor([forced - count for count in prompts], device=device) if min(prompts) < forced else None
     tokens = torch.zeros(len(scripts), length, dtype=torch.long)
     for row, (script, count) in enumerate(zip(scripts, prompts, strict=True)):
         tokens[row, forced - count : forced] = torch.tensor([next(script) for _ in range(count)])
     state, read = decoder.new_state(length), 0
+    while forced - read > PIECE:  # a long prompt's attention scores would not fit in memory all at once
+        decoder.hidden(tokens[:, read : read + PIECE].to(device), read, state, pads)
+        read += PIECE
     running = dict(enumerate(scripts))
     for position in track(range(forced, length)):
         hidden = decoder.hidden(tokens[:, read:position].to(device), read, state, pads)
