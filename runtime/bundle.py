@@ -48,6 +48,8 @@ def manifest_json(manifest: Manifest) -> dict[str, Any]:
     phone_text = content.pop("phone_text")
     if content["target"]:
         content["target"] |= phone_text or {}
+    if manifest.check and not manifest.check.rows:  # a stored check of format 2 is given as it was stored
+        del content["check"]["rows"]
     for stage in ("check", "target", "verification", "failure"):
         if content[stage] is None:
             del content[stage]

@@ -175,8 +175,7 @@ def test_a_stored_bundle_is_still_verified_and_its_check_still_covers_it(export,
     stored = json.loads((FIXTURES / name / "manifest.json").read_text())
     assert json.loads(command(inspect, FIXTURES / name, "--json")[1])["verdict"]["status"] == "verified"
     status, manifest, _ = export(FIXTURES / name, "out", "--eval-only")
-    expected = stored["check"] | {"rows": [], "chat": stored["check"]["chat"] | {"conversations": None}}
-    assert status == 0 and manifest["check"] == expected and manifest["check"]["against"] == "float"
+    assert status == 0 and manifest["check"] == stored["check"] and manifest["check"]["against"] == "float"
 
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-xnnpack"])
