@@ -31,7 +31,7 @@ from runtime.checkpoint.save import save_model
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
 from runtime.records.phone_text import PhoneText
-from runtime.records.verdict import Status, judge
+from runtime.records.verdict import Status, failures, judge
 from runtime.system import collectives, ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.system.marks import collective
@@ -164,7 +164,7 @@ def explained(
     crash: HalfbyteError | None, manifest: Manifest, model: Model, settings: Settings, kept: Path
 ) -> Exception:
     """The error for a failed verdict, with what to try."""
-    error, limit = crash or CheckFailed("\n".join(judge(manifest).reasons)), settings.check.max_kl
+    error, limit = crash or CheckFailed("\n".join(failures(manifest))), settings.check.max_kl
     if failed := model.history.failed_rows(limit):
         error.add_note(remedies.for_kl(model, settings.quantize.grids, failed))
     error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")

@@ -79,7 +79,7 @@ def caveats(manifest: Manifest) -> Iterator[str]:
     rows = sorted(ungated.values(), key=lambda row: row.on.name)
     opening = f"Not gated, but past --max-kl {manifest.max_kl}:"
     if languages := [row for row in rows if row.on.kind is Kind.LANGUAGE]:
-        flag = f"--languages {','.join(row.on.key for row in languages)}"
+        flag = f"--languages {','.join(sorted(row.on.key for row in languages))}"
         if len(languages) == 1:
             remedy = f"If the app serves it, export the float model with {flag}."
         else:
