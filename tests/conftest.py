@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and threads that spin are very slow on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# After a trace, PyTorch's CUDA build counts a GPU that is not there. A first backward pass would then start a thread
+# for it, and no forked child could take gradients.
+torch.ones(1, requires_grad=True).backward()
 
 
 @pytest.fixture(scope="session", autouse=True)
