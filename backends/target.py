@@ -46,6 +46,8 @@ class Trial:
 class StaticActivations(ABC):
     """How a backend stores activations on grids that are fixed before it runs."""
 
+    floors_sums: ClassVar[bool] = False  # its matrix products drop the lowest byte, as runtime/model/sums.py says
+
     @property
     @abstractmethod
     def cache_widths(self) -> tuple[int, ...]:
@@ -56,8 +58,10 @@ class StaticActivations(ABC):
         """One for every tap."""
 
     @abstractmethod
-    def with_room_for(self, bias: Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
-        """The weight, changed as little as it must be for its accumulator to hold the bias."""
+    def with_room_for(
+        self, weight: QuantizedWeight, bias: Tensor | None, inputs: Encoding, outputs: Encoding
+    ) -> QuantizedWeight:
+        """The weight, changed as little as it must be for its accumulator to hold the bias and reach the output."""
 
 
 class Target(ABC):

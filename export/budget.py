@@ -21,7 +21,7 @@ from export.precision import fast_dtype
 from export.quantize.observers import READ_TOKENS
 from export.quantize.stage_scores import PROBE_TOKENS
 from export.recipe.settings import QuantizeOptions, Settings
-from export.weights.fisher import WIDEST
+from export.weights.fisher import height, row_groups, teams
 from export.weights.plan import Plan, fisher_samples, fitted_samples, weight_bytes
 from runtime.engines.engine import PIECE
 from runtime.engines.pytorch.eager import SCORES
@@ -57,7 +57,7 @@ PROGRAM_COPIES = 2  # a program is on disk as its contexts, and whole
 
 # Time. A pass costs one multiply-add for each weight and token.
 SAMPLE_PASSES = 5  # writing a sample, and both models' passes to gather statistics and to go on
-GRADIENT_PASSES, TRAINING_PASSES = 3, 4  # forward, forward again and backward; training adds the weights' gradients
+GRADIENT_PASSES, TRAINING_PASSES = 3, 5  # forward twice and backward; training adds writing and weights' gradients
 CHECKED_TOKENS = 18_000  # read in float32 by the stages' scores, the ranges and the checks together
 STREAM_MOMENTS = 8  # matrices of the stream's width squared that are gathered for each block
 FACTORINGS = 2  # of the widest Hessian, each about its width cubed
@@ -94,7 +94,8 @@ class Sizes:
     file: float  # bytes of all the quantized weights
     entry: int  # values that one token adds to the cache, over all layers
     sample_length: int
-    fitted_tokens: float  # that the weights are fitted to
+    sample_tokens: float  # of all the calibration samples
+    fitted_tokens: float  # of those that the layers are fitted to
     gradient_tokens: int  # that loss gradients are taken on
     window: int  # tokens in the longest window of the check
 
@@ -116,7 +117,8 @@ def sizes_of(
         file=weight_bytes(decoder, plan),
         entry=decoder.state_size(1),
         sample_length=sample_length,
-        fitted_tokens=samples * length / ranks.world(),
+        sample_tokens=samples * length / ranks.world(),
+        fitted_tokens=min(samples, options.solver.effort.layer_samples or samples) * length / ranks.world(),
         gradient_tokens=min(samples, fisher_samples(options)) * length,
         window=window,
     )
@@ -158,7 +160,7 @@ def score_bytes(scores: float) -> float:
 def solving_memory(decoder: Decoder, sizes: Sizes) -> list[float]:
     """For writing calibration text, fitting a block, reporting a stage's KL, and distilling."""
     dim, widest, tokens = decoder.config.dim, sizes.widest, sizes.fitted_tokens
-    written_cache = HALF * sizes.entry * (tokens + HELD_OUT * sizes.sample_length)
+    written_cache = HALF * sizes.entry * (sizes.sample_tokens + HELD_OUT * sizes.sample_length)
     writing = writer_bytes(decoder) + min(CACHE_BYTES, written_cache)
     fitting: float = BLOCK_BYTES * sizes.block
     if tokens:
@@ -194,8 +196,8 @@ def disk_bytes(decoder: Decoder, sizes: Sizes, settings: Settings, solving: bool
     steps: float = solutions * (codes + FLOAT * sizes.trained) if solving else 0
     steps += SAVED_STREAMS * FLOAT * sizes.fitted_tokens * config.dim
     if sizes.gradient_tokens:  # each block's inputs, and the Fisher information of each of its layers
-        widths = [layer.shape[0] for layer in weighted(decoder.layers).values()]
-        fisher = sum(width**2 if width <= WIDEST else width for width in widths)
+        groups = [spans for block in decoder.blocks for team in teams(block).values() for spans in row_groups(team)]
+        fisher = sum(sum(map(height, spans)) ** 2 for spans in groups)
         steps += FLOAT * (fisher + config.n_layers * sizes.gradient_tokens * config.dim)
     checkpoint = {"packed": sizes.file, "int": codes, "fake": FAKE_BYTES * codes}[output.save_format]
     files = (2 if output.verifies else 1) if output.lowers_for else 0
@@ -217,7 +219,7 @@ def duration(decoder: Decoder, sizes: Sizes, verifies: bool) -> float:
     """Counts multiply-adds, in the fast type and in float32, and divides by the speed of each."""
     config, device, tokens, context = decoder.config, decoder.device, sizes.fitted_tokens, decoder.context
     fast = sizes.multiplied * (SAMPLE_PASSES * tokens + GRADIENT_PASSES * sizes.gradient_tokens)
-    fast += TRAINING_PASSES * sizes.trained * tokens
+    fast += TRAINING_PASSES * sizes.trained * sizes.sample_tokens
     exact: float = sizes.multiplied * CHECKED_TOKENS
     if tokens:
         moments = tokens * (sizes.widest**2 + STREAM_MOMENTS * config.dim**2)

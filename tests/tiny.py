@@ -1,8 +1,11 @@
 """Tiny checkpoints, written by Transformers, with logits peaked enough that a fault shows."""
 
 import json
+import sysconfig
 from contextlib import contextmanager
+from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -21,6 +24,11 @@ WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_att
 # The lead, in nats, that a greedy token needs before a test may expect it from two engines, or on every processor.
 CLEAR_MARGIN = 2.0  # where either side rounds its activations, or computes in bfloat16
 FLOAT_MARGIN = 0.005  # where both compute in float32, and so agree within 0.0001
+needs_libpython = pytest.mark.skipif(
+    not any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"libpython{sysconfig.get_python_version()}*.so")),
+    reason="the runner's text and llama:: kernels need a shared libpython",
+)
+SINKS = (0, 17)  # BOS, and a full stop
 ECHO_LAGS = (2, 13)  # how far back each layer of the echo model looks
 ECHO_LETTERS, FIRST_LETTER = 32, 64  # it writes only these ids, which are plain ASCII
 ECHO_PROMPT = "Sphinx of black quartz, judge my vow"
@@ -97,6 +105,30 @@ def correlate(module):
 def write_correlated(folder, seed=0):
     with editing(write_checkpoint(folder, seed=seed)) as model:
         correlate(model)
+    return folder
+
+
+def write_with_sinks(folder, size, family="llama", layers=3, **overrides):
+    """Its first MLP has a channel of about `size` on the tokens SINKS, wherever they stand, and of 0 on others."""
+    write_checkpoint(folder, family, num_hidden_layers=layers, **overrides)
+    with editing(folder) as model:
+        table, first = model.model.embed_tokens.weight, model.model.layers[0]
+        table[:, 0] = 0
+        table[list(SINKS), 0] = table.norm(dim=1).mean()
+        first.self_attn.o_proj.weight[0] = 0
+        for reader in (first.mlp.gate_proj, first.mlp.up_proj):
+            reader.weight[5] = 0
+            reader.weight[5, 0] = size**0.5 / 4
+    return folder
+
+
+def write_with_key_bias(folder, size):
+    """A Qwen2 whose keys have a bias of about `size` in the pairs that turn slowest, as real ones do."""
+    write_checkpoint(folder, "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    with editing(folder) as model:
+        for layer in model.model.layers:
+            slowest = layer.self_attn.k_proj.bias.view(-1, 16)[:, -3:]
+            slowest += size * (1 + torch.rand_like(slowest)) / 2 * torch.randn_like(slowest).sign()
     return folder
 
 

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from runtime.model.decoder import Decoder
 from runtime.model.layers import Linear, Weighted, weighted
 from runtime.model.model import M, fork
-from runtime.quantized.taps import taps
+from runtime.quantized.taps import Tap, taps
 
 # The attributes of a module that quantizing sets, none of which shows in a trace.
 NOT_TRACED = {"quantized", "computed", "encoding", "dynamic", "training"}
@@ -59,7 +59,8 @@ def structure(root: nn.Module) -> Iterator[Hashable]:
             if not name.startswith("_") and name not in NOT_TRACED:
                 yield name, repr(setting)
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if not (isinstance(module, Weighted) and name == "weight"):  # gone once quantized; `shape` has its size
+            # A weight is gone once quantized, and `shape` has its size. A tap is traced as a marker.
+            if not (isinstance(module, Tap) or (isinstance(module, Weighted) and name == "weight")):
                 yield name, tensor.shape, tensor.dtype
 
 

@@ -55,6 +55,7 @@ def concat_graph(
     x, *parts = builder.add(ends, "", stem, request)
     past: list[Tensor] = []  # each attention's keys and then its values, like `new`
     new: list[Tensor] = []
+    gain: list[Tensor] = []  # the tokens' gain, from the first block that limits sinks
     for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         builder.graph.stage = index
         if found := attention_branch(block):
@@ -65,8 +66,9 @@ def concat_graph(
             inputs = [*past[-2:], *inputs]
             if attends_by_head(attention.config, count, context) if by_head is None else by_head:
                 block = with_attention_kernel(block, name, ByHead(attention.attend))
-        x, *entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs])
-        new += entries
+        outputs, entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs, *gain]), 2 if found else 0
+        new += outputs[:entries]
+        x, *gain = outputs[entries:]
     logits = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, [*request, *past[0::2], *past[1::2]], [*logits, *new[0::2], *new[1::2]])
 
@@ -77,11 +79,12 @@ def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) 
     inplace.add_mask_tables(ends, context)
     request = [Tensor("tokens", (1, 1), plain="int64"), Tensor("start", (1,), plain="int64")]
     x, *parts, position = builder.add(ends, "", inplace.own_stem, request)
+    gain: list[Tensor] = []
     for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         builder.graph.stage = index
         if found := attention_branch(block):
             block = replaced(block, "cache", inplace.InPlaceCache(found[1].config, context))
-        (x,) = builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs])
+        x, *gain = builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs, *gain])
     (codes,) = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, request, [builder.graph.add("Dequantize", "logits", [codes], codes.shape, "float32")])
 

@@ -6,7 +6,7 @@ import torch
 from backends.ir.builder import as_array
 from backends.ir.graph import Quantization, Tensor
 from runtime.quantized.taps import Encoding
-from runtime.quantized.weights import Grid, QuantizedWeight, lpbq_parts
+from runtime.quantized.weights import QuantizedWeight, lpbq_parts
 from runtime.system.errors import Refusal
 
 
@@ -27,15 +27,6 @@ def filters(name: str, weight: QuantizedWeight) -> Tensor:
         multiples = as_array(blocks.to(torch.uint8))
     quantization = Quantization(weight.grid.bits, True, as_array(scales.flatten()), axis=3, multiples=multiples)
     return Tensor(name, codes.shape, quantization, codes)
-
-
-def columns(weight: QuantizedWeight, indices: torch.Tensor) -> QuantizedWeight:
-    """The same values at 8 bits, with codes as large as they go: the HTP rounds its sums to 256 code steps."""
-    if weight.grid.bits == 8:
-        return QuantizedWeight(weight.grid, weight.codes[:, indices], weight.scales)
-    steps, multiples = lpbq_parts(weight.scales)
-    codes = weight.grid.grouped(weight.codes) * multiples[..., None]
-    return QuantizedWeight(Grid(8), codes.flatten(1)[:, indices].char(), steps)
 
 
 def integers(name: str, values: torch.Tensor) -> Tensor:

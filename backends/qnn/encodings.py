@@ -24,6 +24,7 @@ HIDDEN_BY = 20.0
 BLOCK_SIZES = (16, 32, 64, 128)
 # A bias and the sum of a row's products share one int32. Each gets half of its range.
 BIAS_STEPS = 2**30
+OUTPUT_STEPS = 2**23  # from 2^24, a decode step on HTP v69 saturates the row's output
 
 
 def weight_grid(bits: int, group_size: int | None, soc: Soc) -> Grid:
@@ -44,14 +45,20 @@ def runs(grid: Grid, soc: Soc) -> bool:
     return grid in (Grid(4), Grid(8), *blocks)
 
 
-def with_room_for(bias: torch.Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
-    """The weight, with each row's step doubled until its bias takes under `BIAS_STEPS` of the accumulator's steps.
+def with_room_for(
+    weight: QuantizedWeight, bias: torch.Tensor | None, inputs: Encoding, outputs: Encoding
+) -> QuantizedWeight:
+    """The weight, with each row's step doubled until the HTP's accumulator can work in it.
 
-    Those are the input's step times the row's, so a row of tiny weights, or of zeros, has tiny ones. Doubling is
-    exact, and keeps LPBQ's multiples.
+    The accumulator's step is the input's times the row's, so a row of tiny weights, or of zeros, has a tiny one. The
+    bias must take under `BIAS_STEPS` of those, and one step of the output under `OUTPUT_STEPS`. Doubling is exact, and
+    keeps LPBQ's multiples.
     """
     steps = lpbq_parts(weight.scales)[0] if weight.grid.lpbq else weight.scales
-    share = bias.to(steps.device).double().abs()[:, None] / (steps.double() * inputs.scale * BIAS_STEPS)
+    least = torch.full_like(steps, outputs.scale / OUTPUT_STEPS, dtype=torch.float64)
+    if bias is not None:
+        least = least.maximum(bias.to(steps.device).double().abs()[:, None] / BIAS_STEPS)
+    share = least / (steps.double() * inputs.scale)
     doublings = torch.frexp(share).exponent.clamp_min(0)
     if not doublings.any():
         return weight

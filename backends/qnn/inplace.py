@@ -4,11 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from backends.ir.blocks import attention_branch
-from backends.qnn.parts import stem
+from backends.qnn.parts import run_block, stem
 from runtime.model.attention import AttentionConfig
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
-from runtime.model.positions import PositionInputs
 
 
 class InPlaceCache(nn.Module):
@@ -53,10 +52,10 @@ def own_stem(decoder: Decoder, tokens: Tensor, start: Tensor) -> tuple[Tensor, .
     return *stem(decoder, tokens.to(torch.int32), *masks, position[None]), position
 
 
-def own_layer(block: Block, x: Tensor, position: Tensor, *positions: Tensor) -> Tensor:
-    """A block with attention has been given a `cache`."""
+def own_layer(block: Block, x: Tensor, position: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """As `run_block`. A block with attention has been given a `cache`."""
     state = {}
     if found := attention_branch(block):
         assert isinstance(block.cache, InPlaceCache)
         state[found[0]] = Writer(block.cache, position)
-    return block(x, PositionInputs(*positions), state)
+    return run_block(block, x, state, inputs)

@@ -1,13 +1,16 @@
 """The parts of the decoder that are traced for QNN."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from backends.ir.blocks import attention_branch
 from runtime.model.attention import DotProductAttention
-from runtime.model.block import Block
+from runtime.model.block import Block, BlockState
 from runtime.model.decoder import Decoder
 from runtime.model.positions import PositionInputs
+from runtime.model.sinks import TokenGain
 
 
 class ByHead(DotProductAttention):
@@ -45,12 +48,24 @@ def stem(decoder: Decoder, tokens: Tensor, mask: Tensor, *rest: Tensor) -> tuple
     return x, *(part for kind in decoder.look_up_positions(positions, mask, *window_mask) for part in kind)
 
 
+def run_block(block: Block, x: Tensor, state: BlockState, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`inputs` are the block's `PositionInputs`, and then the tokens' gain, if they have one yet.
+
+    Returns the stream, and then that gain.
+    """
+    size = len(PositionInputs._fields)
+    gain = TokenGain(*inputs[size:])
+    x = block(x, PositionInputs(*inputs[:size]), state, gain)
+    return (x,) if gain.value is None else (x, gain.value)
+
+
 def layer(block: Block, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """`inputs` are the past keys and values, if the block has attention, and then its `PositionInputs`."""
+    """As `run_block`. With attention, the past keys and values come first in `inputs`, and the new ones first out."""
     found = attention_branch(block)
     if found is None:
-        return (block(x, PositionInputs(*inputs)),)
-    (name, attention), (keys, values, *positions) = found, inputs
+        return run_block(block, x, {}, inputs)
+    (name, attention), (keys, values, *rest) = found, inputs
     # The runner copies cache bytes raw, so the past must have the encoding of the new entries.
     cache = ConcatCache(attention.key(keys), attention.value(values))
-    return block(x, PositionInputs(*positions), {name: cache}), *cache.new
+    outputs = run_block(block, x, {name: cache}, rest)
+    return *cache.new, *outputs

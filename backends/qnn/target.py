@@ -43,6 +43,7 @@ from runtime.system.progress import note
 class HtpActivations(StaticActivations):
     soc: Soc
     kv_bits: int | None  # what the user fixed
+    floors_sums = True
 
     @property
     def cache_widths(self) -> tuple[int, ...]:
@@ -53,8 +54,10 @@ class HtpActivations(StaticActivations):
     def encodings(self, decoder: Decoder, ranges: Ranges, cache_bits: int) -> dict[str, Encoding]:
         return encodings.choose_encodings(decoder, ranges, cache_bits)
 
-    def with_room_for(self, bias: Tensor, weight: QuantizedWeight, inputs: Encoding) -> QuantizedWeight:
-        return encodings.with_room_for(bias, weight, inputs)
+    def with_room_for(
+        self, weight: QuantizedWeight, bias: Tensor | None, inputs: Encoding, outputs: Encoding
+    ) -> QuantizedWeight:
+        return encodings.with_room_for(weight, bias, inputs, outputs)
 
 
 @dataclass(frozen=True)

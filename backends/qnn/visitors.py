@@ -121,7 +121,7 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
 
 def select(site: Site, x: Tensor | Weight, dim: int, indices: Weight) -> Tensor | Weight:
     if isinstance(x, Weight):
-        return Weight(f"{x.name}_columns", constants.columns(quantized(x), indices.value))
+        return Weight(f"{x.name}_columns", quantized(x).columns(indices.value))
     return site.add("Gather", [x, indices_of(site, indices)], x.quantization, axis=np.int32(dim))
 
 
@@ -132,6 +132,11 @@ def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Tensor, eps: float) 
 
 def softmax(site: Site, x: Tensor, dim: int) -> Tensor:
     return site.add("Softmax", [x], axis=np.uint32(dim % len(x.shape)))
+
+
+def greatest(site: Site, x: Tensor, dims: Sequence[int], keep: bool = False) -> Tensor:
+    axes = np.array([dim % len(x.shape) for dim in dims], np.uint32)
+    return site.add("ReduceMax", [x], x.quantization, axes=axes, keep_dims=np.bool_(keep))
 
 
 def arithmetic(kind: str) -> Callable[..., Tensor]:
@@ -241,6 +246,10 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.softmax.int: softmax,
     aten.add.Tensor: arithmetic("ElementWiseAdd"),
     aten.mul.Tensor: multiply,
+    aten.div.Tensor: arithmetic("ElementWiseDivide"),
+    aten.abs.default: arithmetic("ElementWiseAbs"),
+    aten.maximum.default: arithmetic("ElementWiseMaximum"),
+    aten.amax.default: greatest,
     aten.sigmoid.default: arithmetic("Sigmoid"),
     aten.gelu.default: gelu,
     aten.matmul.default: arithmetic("MatMul"),

@@ -1,6 +1,6 @@
-"""Our solvers and efforts beside auto-round and llmcompressor, on the same grid and calibration text.
+"""Our solvers and efforts beside auto-round, llmcompressor and torchao, on the same grid and calibration text.
 
-    python -m benchmarks.quality --text FILE --out FOLDER [--peers PYTHON] [RUN ...]
+    python -m benchmarks.quality --text FILE ... [--languages FILE ...] --out FOLDER [--peers PYTHON] [RUN ...]
 
 A run that FOLDER already holds is not repeated. Our rows have activations, cache, head and embedding
 quantized. The peers' rows quantize the decoder's weights only, which favours them.
@@ -11,12 +11,12 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from statistics import mean
 
 import torch
 
 from eval.evaluate import evaluate
-from export.calibration.samples import HELD_OUT
-from export.calibration.self_written import write_samples
+from export.calibration.samples import HELD_OUT, built_in_samples
 from export.recipe.modes import EFFORTS
 from export.recipe.options import Recipe
 from export.weights.plan import bits_per_weight
@@ -27,7 +27,8 @@ from runtime.model.layers import weighted
 from runtime.quantized.weights import Grid
 from runtime.system import heap
 
-CONTEXT, WINDOWS = 512, 8
+CONTEXT = 512
+FIRST_WINDOWS, OTHER_WINDOWS = 8, 2  # of the first text, and of each other
 OURS = {
     "rtn-none": "-qmode 16a4w-rtn --effort none",
     "hqq-none": "--effort none",
@@ -37,6 +38,7 @@ OURS = {
     "standard": "",
     "seed-1": "--seed 1",
     "seed-2": "--seed 2",
+    "de-zh": "--languages de,zh",
     "max": "--effort max",
     "head-8": "--seed 2 --head-bits 8",
     "head-4": "--head-bits 4",
@@ -44,7 +46,7 @@ OURS = {
     "target-kl": "--target-kl 0.04",
     "16a8w": "-qmode 16a8w",
 }
-PEERS = ("auto-round", "llmcompressor", "llmcompressor-rotated")
+PEERS = ("auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq")
 
 
 def ours(name, args):
@@ -62,7 +64,7 @@ def peer(name, args):
     folder, samples, model = args.out / name, args.out / "samples.pt", load_model(args.model, CONTEXT)
     if not (folder / "seconds.json").exists():
         if not samples.exists():
-            torch.save(write_samples(model, args.samples, Recipe.calibration_seq_length, Recipe.seed), samples)
+            torch.save(built_in_samples(model, args.samples, Recipe.calibration_seq_length, Recipe.seed), samples)
         script = [Path(__file__).with_name("peers.py"), name, args.model, samples, folder]
         subprocess.run([args.peers, *script, "--iterations", str(args.iterations)], check=True, stdout=sys.stderr)
     bits = bits_per_weight(model.decoder, dict.fromkeys(weighted(model.decoder), Grid(4)))
@@ -75,9 +77,10 @@ def main():
     parser.add_argument(
         "--text", type=Path, nargs="+", required=True, help="KL is given on each, perplexity on the first"
     )
+    parser.add_argument("--languages", type=Path, nargs="+", default=[], help="KL is given on each, and their mean")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default=defaults.MODEL)
-    parser.add_argument("--peers", help="the python of an environment with auto-round and llmcompressor")
+    parser.add_argument("--peers", help="the python of an environment with auto-round, llmcompressor and torchao")
     parser.add_argument("--iterations", type=int, default=200, help="for auto-round")
     standard = EFFORTS["standard"].samples + HELD_OUT
     parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")
@@ -86,16 +89,19 @@ def main():
     heap.tune_allocators()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    rows = {}
+    rows, (first_text, *other_texts) = {}, [*args.text, *args.languages]
     for name in args.runs or [*OURS, *(PEERS if args.peers else ())]:
         source, bits, seconds = (peer if name in PEERS else ours)(name, args)
-        scores = [evaluate(str(source), text, CONTEXT, WINDOWS, args.model) for text in args.text]
-        rows[name] = scores[0].kl
-        kls = " | ".join(f"{score.kl:.4f}" for score in scores)
-        print(f"| {name} | {kls} | {scores[0].perplexity:.2f} | {bits:.2f} | {seconds:.0f} |", flush=True)
-    if theirs := [kl for name, kl in rows.items() if name in PEERS]:
+        first = evaluate(str(source), first_text, CONTEXT, FIRST_WINDOWS, args.model)
+        kls = [first.kl, *(evaluate(str(source), text, CONTEXT, OTHER_WINDOWS, args.model).kl for text in other_texts)]
+        rows[name] = kls + ([mean(kls[len(args.text) :])] if args.languages else [])
+        cells = " | ".join(f"{kl:.4f}" for kl in rows[name])
+        print(f"| {name} | {cells} | {first.perplexity:.2f} | {bits:.2f} | {seconds:.0f} |", flush=True)
+    if theirs := [kls for name, kls in rows.items() if name in PEERS]:
+        best = [min(column) for column in zip(*theirs, strict=True)]
         for name in OURS.keys() & rows.keys():
-            print(f"{name}: {rows[name] / min(theirs):.2f} of the best peer's KL")
+            shares = ", ".join(f"{kl / least:.2f}" for kl, least in zip(rows[name], best, strict=True))
+            print(f"{name}, as a share of the best peer's KL on each text: {shares}")
 
 
 if __name__ == "__main__":

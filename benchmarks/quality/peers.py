@@ -48,7 +48,8 @@ def llmcompressor(model, tokenizer, samples, group_size, rotate):
             0, SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard", transform_block_size=64)
         )
     data = Dataset.from_dict({"input_ids": samples.tolist(), "attention_mask": torch.ones_like(samples).tolist()})
-    oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, num_calibration_samples=len(samples))
+    options = {"num_calibration_samples": len(samples), "layerwise_compression": False}
+    oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **options)
     for layer in model.modules():
         if hasattr(layer, "weight_scale"):
             zeros, arguments = getattr(layer, "weight_zero_point", None), layer.quantization_scheme.weights
@@ -56,9 +57,21 @@ def llmcompressor(model, tokenizer, samples, group_size, rotate):
     return model
 
 
+def torchao_hqq(model, group_size):
+    """Its scale-only HQQ, which takes no data."""
+    from torchao.quantization.quant_primitives import _choose_qparams_and_quantize_scale_only_hqq
+
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            size = group_size or layer.in_features
+            codes, scales = _choose_qparams_and_quantize_scale_only_hqq(layer.weight, [1, size], -8, 7)
+            layer.weight.copy_(codes * scales.repeat_interleave(size, 1))
+    return model
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["auto-round", "llmcompressor", "llmcompressor-rotated"])
+    parser.add_argument("peer", choices=["auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq"])
     parser.add_argument("model")
     parser.add_argument("samples", type=Path)
     parser.add_argument("out", type=Path)
@@ -72,7 +85,10 @@ def main():
         model = auto_round(model, tokenizer, samples, args.group_size, args.iterations)
     else:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
-        model = llmcompressor(model, tokenizer, samples, args.group_size, args.peer.endswith("rotated"))
+        if args.peer == "torchao-hqq":
+            model = torchao_hqq(model, args.group_size)
+        else:
+            model = llmcompressor(model, tokenizer, samples, args.group_size, args.peer.endswith("rotated"))
     seconds = time.perf_counter() - began
 
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, tie_word_embeddings=False)

@@ -1,31 +1,33 @@
 """The token sequences that weights are solved on and that ranges are observed on."""
 
-import math
-import random
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from eval.data.chats import chat_sequences, for_model
-from eval.data.documents import SEPARATOR, Document
+from eval.data.documents import Document
 from eval.tasks import TaskRun
+from export.calibration import library, mix
+from export.calibration.packing import PASSAGE, as_many_tokens, cut_samples
 from export.calibration.self_written import write_samples
-from export.calibration.user_data import file_documents, passages, task_documents
+from export.calibration.user_data import file_documents, task_documents
 from export.recipe.modes import EFFORTS
 from export.recipe.settings import CalibrationOptions
 from runtime.model.model import Model
 from runtime.system.errors import Refusal
 from runtime.system.marks import collective
 from runtime.system.shares import one_for_each
-from runtime.tokenizer.tokenizer import Tokenizer
 
+BUILT_IN = "built-in texts and the model's own"
 HELD_OUT = 8  # samples kept from the solver, on which the tool makes its own choices
-RANGE_TOKENS = 2048
+RANGE_TOKENS, RANGE_PIECE = 2048, 64
+LANGUAGE_SHARE = 3  # with --languages, the built-in text keeps one sample in this many, however much data the user has
 FIRST_TOKENS = 256
-RANGE_SAMPLES, RANGE_LENGTH = 16, 128  # all that is needed when no weight is fitted to data
+RANGE_SAMPLES, RANGE_LENGTH = 32, 128  # all that is needed when no weight is fitted to data
+SURVEY_SAMPLES, SURVEY_LENGTH = 24, 64
 CHAT_TOKENS = 2048  # a chat may stretch the samples this far. Their attention takes memory as the square of that
-PASSAGE = 8  # characters for each token of a sample, so a passage is a few samples' worth
 KEPT = 32  # characters kept of a file for each token wanted; no tokenizer's tokens are as long on average
 
 
@@ -33,15 +35,21 @@ KEPT = 32  # characters kept of a file for each token wanted; no tokenizer's tok
 class Calibration:
     samples: Tensor  # [count, length]
     held_out: Tensor
-    own: Tensor  # written by the model, in both plain text and its chat template
+    own: Tensor  # the built-in mix
     source: str  # for people to read
     has_user_data: bool = False
 
+    @property
+    def survey(self) -> Tensor:
+        """The starts of many samples: a quick look at every kind of text."""
+        return self.samples[:SURVEY_SAMPLES, :SURVEY_LENGTH]
+
     def long_sequences(self, context: int) -> list[list[int]]:
-        """Samples joined end to end to fill whole contexts, since ranges must hold to the last position."""
+        """Whole contexts, since ranges must hold to the last position. They are joined from pieces of many samples."""
         pools = [self.own, self.samples] if self.has_user_data else [self.own]
-        wanted = -(-RANGE_TOKENS // context) * context
-        streams = (pool.flatten().repeat(-(-wanted // pool.numel()))[:wanted] for pool in pools)
+        places = torch.arange(-(-RANGE_TOKENS // context) * context)
+        rows, columns = places // RANGE_PIECE, places % context
+        streams = (pool[rows % len(pool), columns % pool.shape[1]] for pool in pools)
         return [sequence for stream in streams for sequence in stream.view(-1, context).tolist()]
 
 
@@ -63,58 +71,6 @@ def user_documents(options: CalibrationOptions) -> list[Document]:
     return documents
 
 
-def cut_samples(
-    documents: list[Document], tokenizer: Tokenizer, count: int, length: int, seed: int, longest: int | None = None
-) -> Tensor:
-    """Up to `count` samples of `length` tokens, drawn evenly from the documents. Only those drawn are tokenized.
-
-    A chat is never cut from its system prompt. If one is longer than `length`, the samples are as long as it is,
-    up to `longest`, and there are fewer of them.
-    """
-    rng, tokens = random.Random(seed), count * length
-    parts = list(passages((for_model(document, tokenizer) for document in documents), PASSAGE * length))
-    rng.shuffle(parts)
-    drawn: list[tuple[list[int], bool]] = []  # ids, and whether they are a chat's
-    room = tokens
-    for part in parts:
-        if room <= 0:
-            break
-        if isinstance(part, str):
-            sequences = [tokenizer.encode(part + SEPARATOR)]
-        else:
-            sequences = chat_sequences(part, tokenizer, longest or length)
-        drawn += [(ids, not isinstance(part, str)) for ids in sequences]
-        room -= sum(map(len, sequences))
-    longer = max([length, *(len(ids) for ids, is_chat in drawn if is_chat)])
-    rng.shuffle(drawn)  # the parts of a long chat lie together
-    samples = pack(drawn, tokenizer.prefix, longer)
-    return torch.tensor(samples[: as_many_tokens(count, length, longer)], dtype=torch.long).view(-1, longer)
-
-
-def pack(drawn: list[tuple[list[int], bool]], prefix: list[int], length: int) -> list[list[int]]:
-    """Text runs on from one sample into the next. A chat that does not fit starts again in the next."""
-    samples: list[list[int]] = []
-    current: list[int] = []
-    for ids, is_chat in drawn:
-        while ids:
-            if not current and not is_chat and ids[: len(prefix)] != prefix:
-                current = list(prefix)
-            room = length - len(current)
-            current += ids[:room]
-            ids = ids if is_chat and len(ids) > room else ids[room:]
-            if len(current) == length:
-                samples.append(current)
-                current = []
-    if current:  # the last few tokens count too: repeat them to fill a sample
-        samples.append((current * length)[:length])
-    return samples
-
-
-def as_many_tokens(count: int, length: int, longer: int) -> int:
-    """How many samples of `longer` tokens stand for `count` of `length`."""
-    return math.ceil(count * length / longer)
-
-
 def wanted_samples(model: Model, options: CalibrationOptions, count: int) -> tuple[int, int]:
     """How many, with those held out, and of what length. With a `count` of 0, they are for the ranges alone."""
     length = min(options.seq_length, model.decoder.context)
@@ -129,21 +85,45 @@ def user_samples(model: Model, options: CalibrationOptions, documents: list[Docu
 
 
 @collective
+def built_in_samples(model: Model, count: int, length: int, seed: int, languages: Sequence[str] = ()) -> Tensor:
+    """[count, length], in the shares of `mix`. Once a kind's texts are used up, the model writes more like them."""
+    kinds, tokenizer = mix.schedule(mix.shares(languages), count), model.tokenizer
+    given = {
+        kind: list(cut_samples(library.documents(kind, tokenizer), tokenizer, wanted, length, seed))
+        for kind, wanted in Counter(kinds).items()
+    }
+    samples = [given[kind].pop(0) if given[kind] else None for kind in kinds]
+    missing = [kind for kind, sample in zip(kinds, samples, strict=True) if sample is None]
+    written = iter(write_samples(model, missing, length, seed) if missing else ())
+    return torch.stack([next(written) if sample is None else sample for sample in samples])
+
+
+@collective
 def gather(model: Model, options: CalibrationOptions, documents: list[Document], count: int) -> Calibration:
-    """`count` samples' worth of tokens, and some held out. The model writes what the user's documents do not supply."""
+    """`count` samples' worth of tokens, and some held out. The built-in mix fills what the user's documents do not."""
     wanted, length = wanted_samples(model, options, count)
     given = user_samples(model, options, documents, count)
     longer = given.shape[1]
     total, held_out = as_many_tokens(wanted, length, longer), as_many_tokens(HELD_OUT, length, longer)
     if count:
         total = max(total, held_out + min(count, one_for_each()))  # each rank solves on samples of its own
-    written = max(total - len(given), as_many_tokens(RANGE_SAMPLES, length, longer))
-    own = write_samples(model, written, longer, options.seed)
-    pool = torch.cat([given, own])[:total]
+    if options.languages:
+        given = given[: total - total // LANGUAGE_SHARE]
+    filling = max(total - len(given), as_many_tokens(RANGE_SAMPLES, min(length, RANGE_PIECE), longer))
+    own = built_in_samples(model, filling, longer, options.seed, options.languages)
+    pool = interleaved(given[:total], own[: max(0, total - len(given))])
     if not documents:
-        source = "the model"
-    elif len(given) == total:
+        source = BUILT_IN
+    elif len(given) >= total:
         source = "your data"
     else:
-        source = f"your data ({len(given)} samples) and the model"
-    return Calibration(pool[:-held_out] if count else pool, pool[-held_out:], own, source, bool(documents))
+        source = f"your data ({len(given)} samples), and {BUILT_IN}"
+    if not count:
+        return Calibration(pool, pool[-held_out:], own, source, bool(documents))
+    return Calibration(pool[:-held_out], pool[-held_out:], own, source, bool(documents))
+
+
+def interleaved(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of both, each spread evenly and in its own order, since some stages take only the first samples."""
+    places = torch.cat([torch.arange(len(rows)) / len(rows) for rows in (first, second)])
+    return torch.cat([first, second])[places.argsort(stable=True)]

@@ -1,12 +1,14 @@
-"""Has the model write its own calibration text, as prose, as code and in its chat template."""
+"""Has the model write calibration text: prose, answers, and more text like the built-in passages and chats."""
 
 import math
 import random
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from export.calibration import prompts
+from export.calibration.mix import Kind
+from export.calibration.openings import Openings
 from export.precision import CPU, fast_dtype
 from export.solvers import rtn
 from runtime.decoding.sampling import pick
@@ -21,20 +23,10 @@ from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.system import collectives
 from runtime.system.marks import collective
 from runtime.system.shares import even_batches
-from runtime.tokenizer.tokenizer import Tokenizer
 
-KINDS = ("prose", "chat", "any", "prose", "code", "prose", "chat", "any")
 CACHE_BYTES = 2**31  # bounds the batch
 GPU_BYTES, GROUP = 6e9, 64
 PACKING = 3.2  # how much smaller than bfloat16 such groups and an 8-bit embedding are
-
-
-def opening(kind: str, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
-    if kind == "chat" and tokenizer.can_chat:
-        return tokenizer.encode_chat([{"role": "user", "content": prompts.fill(prompts.QUESTIONS, rng)}])
-    if kind == "any":  # text can start anywhere, and its first token becomes the attention sink
-        return [*tokenizer.prefix, int(len(tokenizer) * rng.random() ** 3)]  # low ids are the common tokens
-    return tokenizer.prefix + tokenizer.encode(prompts.fill(prompts.CODE if kind == "code" else prompts.PROSE, rng))
 
 
 def packs(decoder: Decoder) -> bool:
@@ -66,22 +58,24 @@ def fast_writer(decoder: Decoder) -> Decoder:
 
 
 @collective
-def write_samples(model: Model, count: int, length: int, seed: int) -> Tensor:
-    """Tokens [count, length], sampled at temperature 1. A text that ends is followed by a new one.
+def write_samples(model: Model, kinds: Sequence[Kind], length: int, seed: int) -> Tensor:
+    """Tokens [kinds, length], sampled at temperature 1. A text that ends is followed by a new one.
 
     Each row has its own random numbers, so it does not matter which rank or batch writes it.
     """
     tokenizer, writer = model.tokenizer, fast_writer(model.decoder)
+    count, openings = len(kinds), {kind: Openings(kind, tokenizer, length) for kind in set(kinds)}
     uniforms = torch.rand(count, length, generator=torch.Generator().manual_seed(seed))
 
     def script(row: int) -> Script:
-        kind, rng = KINDS[row % len(KINDS)], random.Random(f"{seed} {row}")
+        rng = random.Random(f"{seed} {row}")
         while True:
-            for token in opening(kind, tokenizer, rng):
+            opening, is_chat = openings[kinds[row]].draw(rng)
+            for token in opening:
                 drawn = yield token
             while drawn not in tokenizer.stop_ids:
                 drawn = yield drawn
-            if kind == "chat":
+            if is_chat:
                 yield drawn
 
     def write(rows: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Builds the backend's graphs before any weight is solved, so that a model which cannot be lowered is refused early.
 
 The graphs are built from a stand-in, which has the quantized model's shapes and none of its values. The real lowering
-then finds its traces made.
+then finds its traces made, but for blocks to which calibration adds a limiter, a side path or a key offset.
 """
 
 from dataclasses import replace

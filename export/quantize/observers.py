@@ -17,8 +17,7 @@ from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
 from runtime.model.kv_cache import KVCache
 from runtime.model.mixer import State
-from runtime.model.rope import Rope
-from runtime.quantized.taps import Tap, taps
+from runtime.quantized.taps import taps
 from runtime.system import collectives
 from runtime.system.marks import collective
 from runtime.system.progress import track
@@ -27,7 +26,8 @@ from runtime.system.shares import own_share
 READ_TOKENS = 2048
 FAR_CALLS, FAR_QUERIES = 16, 64  # calls beyond those tokens, and the queries in each
 SPIKE_CHANNELS = 8
-SPIKE_RATIO = 6  # a side path is worth its ops once it makes the other channels' step this much finer
+SPIKE_MARGIN = 2  # a channel that is not this much larger than the rest would only lose by the side path's step
+SPIKE_RATIO = 16  # a side path is worth its ops once it makes the other channels' step this much finer
 
 
 class Observer:
@@ -48,16 +48,16 @@ class RepeatedCache:
     by one more turn. The moved keys pass through the cache's tap, whose range then holds at every position.
     """
 
-    def __init__(self, read: KVCache, length: int, rope: Rope, context: int, key_tap: Tap) -> None:
-        self.read, self.length, self.rope, self.context, self.key_tap = read, length, rope, context, key_tap
+    def __init__(self, read: KVCache, length: int, attention: Attention, context: int) -> None:
+        self.read, self.length, self.attention, self.context = read, length, attention, context
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        rope, offset = self.attention.config.rope, self.attention.key_offset
         positions = torch.arange(self.length, device=keys.device)
         sources = torch.where(positions == 0, 0, 1 + (positions - 1) % (self.read.length - 1))
-        rates, _ = self.rope.turns(self.context)
-        angles = (positions - sources)[:, None] * rates.to(keys.device)
         past = self.read.keys[:, :, sources]
-        moved = self.key_tap(past * angles.cos() + self.rope.swap_halves(past) * angles.sin())
+        turned = rope.moved(past - offset.amounts if offset else past, positions - sources, self.context)
+        moved = self.attention.key(offset(turned) if offset else turned)
         return torch.cat([moved.mT, keys], dim=3), torch.cat([self.read.values[:, :, sources], values], dim=2)
 
 
@@ -67,7 +67,7 @@ def further_on(block: Block, state: dict[str, State], start: int, context: int) 
     for branch in block.branches:
         if isinstance(attention := branch.mixer, Attention):
             read = cast(KVCache, state[branch.name])
-            moved[branch.name] = RepeatedCache(read, start, attention.config.rope, context, attention.key)
+            moved[branch.name] = RepeatedCache(read, start, attention, context)
     return moved
 
 
@@ -108,7 +108,8 @@ def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
 
     def note_spikes(x: Tensor) -> None:
         peaks, channels = x.abs().amax((0, 1)).topk(min(SPIKE_CHANNELS + 1, x.shape[-1]))
-        found.append(sorted(channels[:-1].tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
+        large = channels[peaks > SPIKE_MARGIN * peaks[-1]]
+        found.append(sorted(large.tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
 
     with watching({mixer.mixed_tap: note_spikes for mixer in spike_sites(decoder)}):
         decoder.hidden(samples.to(decoder.device))

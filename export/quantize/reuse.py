@@ -5,7 +5,7 @@ from dataclasses import replace
 from backends.target import Target
 from eval.data.documents import Document
 from export.calibration.samples import gather
-from export.quantize.activations import fit_biases, quantize_activations
+from export.quantize.activations import quantize_activations, widen_steps
 from export.quantize.stages import DYNAMIC_STAGE, STATIC_STAGE, calibrate
 from export.recipe.idle_options import GOAL_OPTIONS
 from export.recipe.settings import QuantizeOptions
@@ -73,4 +73,4 @@ def round_activations(model: Model, options: QuantizeOptions, documents: list[Do
             work = work.part("activations", target, options.calibration, documents)
             calibrate(model, lambda: gather(model, options.calibration, documents, 0), target, seed, work)
     else:
-        fit_biases(model, target)  # format 1 left that undone
+        widen_steps(model, target)  # earlier formats left some of that undone

@@ -46,7 +46,10 @@ class StageScores:
 
     @collective
     def by_layer(self, decoder: Decoder, rotated: Callable[[Tensor], Tensor]) -> list[float]:
-        """After each layer, the stream's error as a share of its length. `rotated` puts the source's in our basis."""
+        """After each layer, the median token's error as a share of its stream's length.
+
+        `rotated` puts the source's stream in our basis. The median passes over sinks, whose streams we scale down.
+        """
 
         def streams(model: Decoder) -> list[Tensor]:
             seen: list[Tensor] = []
@@ -56,6 +59,6 @@ class StageScores:
 
         def measure() -> list[float]:
             pairs = zip(map(rotated, streams(self.model.decoder)), streams(decoder), strict=True)
-            return [((rounded - exact).norm(dim=-1) / exact.norm(dim=-1)).mean().item() for exact, rounded in pairs]
+            return [((rounded - exact).norm(dim=-1) / exact.norm(dim=-1)).median().item() for exact, rounded in pairs]
 
         return self.work.keep("layers", measure)

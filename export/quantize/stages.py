@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from backends.target import Target
 from eval.data.documents import Document
 from export import transforms
 from export.calibration.samples import Calibration, gather
-from export.quantize.activations import fit_biases, quantize_activations
+from export.quantize.activations import quantize_activations, widen_steps
 from export.quantize.promotion import Promoter
 from export.quantize.stage_scores import StageScores
 from export.recipe.settings import QuantizeOptions
@@ -29,11 +29,11 @@ from runtime.model.layers import frozen, grids_of
 from runtime.model.model import Model
 from runtime.model.norm import RMSNorm
 from runtime.records.history import CalibrationUse, History
+from runtime.records.serialization import from_json, to_json
 from runtime.system.marks import collective
 from runtime.system.progress import stage
 
 STATIC_STAGE, DYNAMIC_STAGE = "static activations and cache", "dynamic activations"
-KEY_SAMPLES = 4  # on which the keys' sizes are measured
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
     choices = transforms.Choices()
     if solver.effort.refined:
         with stage("Transforms"):
-            samples = calibration.samples[:KEY_SAMPLES]
-            choices = work.keep("transforms", lambda: transforms.choose(source, samples, solver.seed))
+            choices = work.keep("transforms", lambda: transforms.choose(source, calibration.survey, solver.seed))
     exact = Transformed(source, choices)
 
     if count:
@@ -158,7 +157,7 @@ def calibrate(model: Model, calibration: Callable[[], Calibration], target: Targ
 
     def measure() -> dict[str, Any]:
         quantize_activations(model, calibration() if target.static else None, target, seed)
-        return asdict(Rounding.of(model.decoder))
+        return to_json(Rounding.of(model.decoder))
 
-    Rounding(**work.keep("activations", measure)).apply(model.decoder, len(model.tokenizer))
-    fit_biases(model, target)
+    from_json(Rounding, work.keep("activations", measure)).apply(model.decoder, len(model.tokenizer))
+    widen_steps(model, target)

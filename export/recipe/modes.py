@@ -17,14 +17,14 @@ class Effort:
     samples: int  # calibration samples for the weights
     refined: bool = True  # transforms, and error-compensated rounding fitted to the float model
     gradient_samples: int = 0  # of those, how many weigh each layer's outputs by the loss gradient
-    layer_samples: int | None = None  # of those, how many the layers are fitted to; None: all
+    layer_samples: int | None = None  # the most that the layers are fitted to, all of which are held in memory at once
     distill: bool = False
 
 
 EFFORTS = {
     "none": Effort(64, refined=False),
     "quick": Effort(48),
-    "standard": Effort(120, gradient_samples=64),
+    "standard": Effort(120, gradient_samples=120),
     "max": Effort(640, gradient_samples=256, layer_samples=384, distill=True),
 }
 

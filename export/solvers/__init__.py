@@ -20,6 +20,7 @@ class Solver:
     # Takes the weight [out, in], its grid and, if known, each input channel's loss per squared error [in].
     solve: Callable[[Tensor, Grid, Tensor | None], QuantizedWeight]
     compensates: bool = False  # rounds with error compensation, even at --effort none
+    unclip: Callable[..., tuple[Tensor, QuantizedWeight]] | None = None  # given Hessians, makes up for clipping first
     tune: Callable[..., None] | None = None  # then refines each block as a whole
 
     def __call__(self, weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
@@ -33,7 +34,7 @@ class Solver:
 
 
 SOLVERS = {
-    "hqq": Solver(hqq.solve),
+    "hqq": Solver(hqq.solve, unclip=hqq.unclip),
     "rtn": Solver(rtn.solve),
     "gptq": Solver(gptq.solve, compensates=True),
     "autoround": Solver(rtn.solve, tune=autoround.tune),

@@ -50,6 +50,7 @@ class Feedback:
     matrix: Tensor  # U [n, n], in that order: U[j, k] is the share of the j-th channel's error that the k-th takes on
     costs: Tensor  # the diagonal of D [n], in the layer's own order: each channel's loss per squared rounding error
     band: int  # this many consecutive channels are rounded at once, so they pass no error to each other
+    inverse: Tensor | None = None  # of the Hessian, in the layer's own order, if it was asked for
 
 
 @collective
@@ -129,7 +130,7 @@ def pivot_order(hessian: Tensor) -> Tensor:
     return torch.cat(last_first).flip(0)
 
 
-def factor(hessian: Tensor, order: Tensor, band: int = 1) -> Feedback:
+def factor(hessian: Tensor, order: Tensor, band: int = 1, invert: bool = False) -> Feedback:
     """The factors of H = (I + U) D (I + U)^T, with the channels in `order`.
 
     With a `band` above 1 this is the block LDL decomposition: D has blocks of that size on its diagonal, and U is zero
@@ -138,7 +139,12 @@ def factor(hessian: Tensor, order: Tensor, band: int = 1) -> Feedback:
     # The Cholesky factor of the reversed matrix, reversed again, is the upper triangular R for which H = R R^T.
     # With P for the diagonal blocks of R, I + U is R P^-1 and D is P P^T.
     backward = order.flip(0)
-    upper = cholesky(hessian[backward[:, None], backward]).flip(0, 1)
+    lower, inverse = cholesky(hessian[backward[:, None], backward]), None
+    if invert:
+        own = backward.argsort()
+        inverse = torch.cholesky_inverse(lower)[own[:, None], own]
+    upper = lower.flip(0, 1)
+    del lower
     pivots = upper.diagonal().square()
     if band == 1:
         upper.div_(upper.diagonal().clone()).triu_(1)
@@ -149,4 +155,4 @@ def factor(hessian: Tensor, order: Tensor, band: int = 1) -> Feedback:
             pivots[span] = block.square().sum(1)
             upper[:start, span] = torch.linalg.solve_triangular(block, upper[:start, span], upper=True, left=False)
             upper[span, span] = 0
-    return Feedback(order, upper, pivots[order.argsort()], band)
+    return Feedback(order, upper, pivots[order.argsort()], band, inverse)

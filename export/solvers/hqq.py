@@ -1,4 +1,4 @@
-"""Half-quadratic quantization (HQQ), which needs no data.
+"""Half-quadratic quantization (HQQ), whose choice of scales needs no data.
 
 Objective. For each group of weights w, minimise the p-norm of the rounding error, with p below 1, so that a few clipped
 outliers count for little. Half-quadratic splitting gives the outliers' errors a variable e of their own:
@@ -18,21 +18,29 @@ Two updates alternate, while beta grows by a factor of kappa:
 
 The paper, and the `hqq` package, fit the zero point in the second update. A grid with zero points gets just that. The
 phones' kernels take no zero point, so on a symmetric grid the second update fits the scale, from a searched start.
+Where the layer's Hessians are known, `unclip` also has the other weights make up for e.
 
 Paper: Badri and Shaji, "Half-Quadratic Quantization of Large Machine Learning Models" (2023).
 """
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from export.solvers.gptq import search
+from export.solvers.hessians import Feedback
 from export.solvers.rtn import covering
+from runtime.model.products import linear
 from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 
 LP_NORM = 0.7  # p, as in the package
 KAPPA = 1.01  # as in the package
 BETA = 0.5  # the sparse part then takes errors of about two steps or more
 ITERATIONS = 3  # from a searched scale, later ones change nothing that can be measured
+UNCLIP_ROUNDS = 2
+MARGIN = 0.2  # in steps: a weight this far beyond the grid's end is left to the rounding
+FINER = 0.95  # the factor on a row's step, where its clipping is made up for
 
 
 def guessed_costs(groups: Tensor, grid: Grid) -> Tensor | float:
@@ -85,3 +93,36 @@ def solve(weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedW
         return QuantizedWeight.nearest(weight, grid, *fit_zero_points(groups, grid))
     scales = fit_scales(groups, grid, guessed_costs(groups, grid) if costs is None else grid.grouped(costs[None]))
     return QuantizedWeight.nearest(weight, grid, grid.snap(scales))
+
+
+def unclip(
+    matrix: Tensor, start: QuantizedWeight, columns: Feedback, rows: Feedback | None
+) -> tuple[Tensor, QuantizedWeight]:
+    """Moves a matrix W into its grid's range at the least loss, and gives it with the steps to round it on.
+
+    Rounding lets only later weights make up for a clipped one. Here all others do. The split is the same as above: the
+    sparse part e is whatever lies beyond the grid's ends, and two updates alternate.
+
+    1. e = the part of (moved + e) that is out of range.
+    2. moved = W - A^T e B. For a Hessian H, row k of H^-1 / diag(H^-1) is the cheapest change that moves channel k
+       by 1. B is that matrix for the inputs' Hessian, and A for the outputs'.
+
+    Clipping then costs less, so a finer step pays.
+    """
+    grid = start.grid
+    if grid.bits > 4 or columns.inverse is None:
+        return matrix, start
+    if not grid.group_size:
+        start = replace(start, scales=grid.snap(start.scales * FINER))
+    scales, zeros = start.scales[..., None], 0 if start.zeros is None else start.zeros[..., None]
+    low, high = (grid.low - MARGIN - zeros) * scales, (grid.high + MARGIN - zeros) * scales
+    row_inverse = None if rows is None else rows.inverse
+    moved, sparse = matrix, torch.zeros_like(matrix)
+    for _ in range(UNCLIP_ROUNDS):
+        wanted = grid.grouped(moved + sparse)
+        sparse = (wanted - wanted.clamp(low, high)).flatten(1)
+        shift = linear(sparse / columns.inverse.diagonal(), columns.inverse)
+        if row_inverse is not None:
+            shift = linear(row_inverse, (shift / row_inverse.diagonal()[:, None]).T)
+        moved = matrix - shift
+    return moved, start

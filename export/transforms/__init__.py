@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from export.transforms.balance import balance_hidden_channels, balance_readers, column_sizes
-from export.transforms.keys import key_sizes, scale_keys
+from export.transforms.keys import key_spans, scale_keys
 from export.transforms.norms import fold_norm
 from export.transforms.rotate import random_rotation, rotate_stream, stream_rotation
 from export.transforms.values import balance_values
@@ -42,13 +42,13 @@ def choose(decoder: Decoder, samples: Tensor, seed: int) -> Choices:
     branches = {f"{index}.{x.name}": x for index, block in enumerate(decoder.blocks) for x in block.branches}
     if not any(branch.has_out_norm for branch in branches.values()):
         choices["stream"] = stream_rotation(decoder, generator).cpu()
-    sizes = key_sizes(decoder, samples)
+    spans = key_spans(decoder, samples)
     for name, branch in branches.items():
         if isinstance(branch.mixer, Attention):
             config = branch.mixer.config
             rotations = [random_rotation(config.head_dim, generator) for _ in range(config.n_kv_heads)]
             choices[f"values.{name}"] = torch.stack(rotations)
-            choices[f"keys.{name}"] = sizes[branch.mixer].cpu()
+            choices[f"keys.{name}"] = spans[branch.mixer].sizes(config.rope).cpu()
     return choices
 
 

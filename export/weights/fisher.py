@@ -2,17 +2,27 @@
 
 If a layer's output y [out] is off by a small d, the KL of the model's prediction is about d^T H_out d / 2, where
 
-    H_out = mean over tokens of g g^T  [out, out],    g = the gradient at y of the sum over the text of -log p(label)
+    H_out = mean over tokens of g g^T  [out, out],    g = the gradient at y, from a random gradient r at the logits
 
-and each label is drawn from the model's own prediction p, not taken from the text. That makes H_out the Fisher
-information, which is the Hessian of the KL itself. It is the output side of the Kronecker factoring in K-FAC (Martens
-and Grosse, 2015), and `export.solvers.rounding` rounds against it. The first token is left out of the mean, and
-the largest gradients are shortened.
+and r has the covariance diag(p) - p p^T, for the model's own prediction p. That makes H_out the Fisher information,
+which is the Hessian of the KL itself. It is the output side of the Kronecker factoring in K-FAC (Martens and Grosse,
+2015), and `export.solvers.rounding` rounds against it. The first token is left out of the mean, and the largest
+gradients are shortened.
+
+K-FAC draws one label from p, and takes the gradient of its cross-entropy. We give every label a random sign instead:
+
+    r = z - p * sum(z),    z = sign * sqrt(p)
+
+The covariance is the same. But no rare draw stands in for many tokens, so the estimate has less noise.
+
+Layers that read the same inputs share one H_out, so that an error in one can be made up for in another. That gains most
+in the MLP, where a channel's gate and up projections act on the same product.
 
 The backward pass goes one block at a time. The way up saves each block's inputs to disk; the way down runs each block
 again from those, so only one block's activations are ever held.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -22,11 +32,10 @@ from torch import Tensor
 from export.precision import BATCH_TOKENS, batched, fast_layers
 from export.transforms import Transformed
 from export.workspace.steps import Work
-from runtime.decoding.sampling import pick
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
-from runtime.model.layers import densify, weighted
+from runtime.model.layers import Linear, Weighted, densify, weighted
 from runtime.model.model import fork
 from runtime.model.positions import PositionInputs
 from runtime.system import collectives
@@ -35,8 +44,12 @@ from runtime.system.progress import track
 from runtime.system.shares import own_share
 
 LOGIT_ROWS = 128  # tokens whose logits are held at once
-WIDEST = 4096  # a layer with more outputs gets only the diagonal, so that the sums never outgrow the block
+SIGN_PATTERNS = 2**16
+WIDEST = 2048  # rows that share one Hessian, whose cost grows as their square
+STRIP = 512  # rows of it that are summed at once
 TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times its sample's mean
+
+OutputHessians = dict[str, Tensor]  # of one block, by "TEAM.GROUP"
 
 
 def backpropagate(features: Tensor, head: Tensor, logit_gradient: Callable[[slice, Tensor], Tensor]) -> None:
@@ -50,13 +63,14 @@ def backpropagate(features: Tensor, head: Tensor, logit_gradient: Callable[[slic
 
 
 def loss_gradient(decoder: Decoder, x: Tensor, uniforms: Tensor) -> Tensor:
-    """g at the end of the stream `x`. Each token's random number in `uniforms` draws its label."""
+    """g at the end of the stream `x`. Each token's random number in `uniforms` picks its signs."""
+    vocabulary, generator = decoder.config.vocab_size, torch.Generator().manual_seed(0)
+    signs = (torch.randint(2, (vocabulary + SIGN_PATTERNS,), generator=generator) * 2.0 - 1).to(x.device)
+    patterns = signs.unfold(0, vocabulary, 1)  # each is a window of the one sequence
 
     def logit_gradient(rows: slice, probabilities: Tensor) -> Tensor:
-        """That of cross-entropy: p, less one at the label."""
-        labels = pick(probabilities, uniforms.flatten()[rows])
-        probabilities[torch.arange(len(probabilities)), labels] -= 1
-        return probabilities
+        z = probabilities.sqrt().mul_(patterns[(uniforms.flatten()[rows] * SIGN_PATTERNS).long()])
+        return z.addcmul_(probabilities, z.sum(-1, keepdim=True), value=-1)
 
     with fast_layers(x.device):
         head = decoder.lm_head.matrix()
@@ -67,30 +81,64 @@ def loss_gradient(decoder: Decoder, x: Tensor, uniforms: Tensor) -> Tensor:
     return x.grad
 
 
+def teams(block: Block) -> dict[str, list[Linear]]:
+    """The layers that share their inputs, and so are rounded as one matrix: each branch's readers, and its writer."""
+    found = {}
+    for branch in block.branches:
+        found |= {f"{branch.name}.readers": branch.mixer.readers, f"{branch.name}.writer": [branch.mixer.writer]}
+    return found
+
+
+def row_groups(layers: list[Linear]) -> list[list[slice]]:
+    """Cuts a team into groups of up to `WIDEST` rows. Each takes the same part of every layer.
+
+    So a channel's gate and up projections stay together, as do a key-value head and its queries.
+    """
+    heights = [layer.shape[0] for layer in layers]
+    count = min(math.ceil(sum(heights) / WIDEST), *heights)
+    return [[slice(n * part // count, n * (part + 1) // count) for n in heights] for part in range(count)]
+
+
+def height(span: slice) -> int:
+    return span.stop - span.start
+
+
+def shortened(gradients: Tensor) -> Tensor:
+    """From [samples, length, out], the rows [tokens, out] that count."""
+    rows = gradients[:, 1:]  # the first token is an attention sink, with a gradient unlike any other
+    energy = torch.linalg.vector_norm(rows, dim=2, keepdim=True, dtype=torch.float32).square()
+    caps = TOKEN_CAP * energy.mean(1, keepdim=True) / energy.clamp_min(1e-30)
+    return (rows * caps.clamp_max(1).sqrt().to(rows.dtype)).flatten(0, 1)
+
+
 def backward(
     block: Block, inputs: Tensor, gradient: Tensor, positions: PositionInputs
-) -> tuple[dict[str, Tensor], Tensor]:
-    """From the gradient at a block's outputs: each layer's sum of g g^T, and the gradient at its inputs."""
-    widths = {name: layer.shape[0] for name, layer in weighted(block).items()}
-    sums = {name: inputs.new_zeros([n, n] if n <= WIDEST else [n]) for name, n in widths.items()}
-
-    def accumulate(name: str, gradients: Tensor) -> None:
-        rows = gradients[:, 1:]  # the first token is an attention sink, with a gradient unlike any other
-        energy = torch.linalg.vector_norm(rows, dim=2, keepdim=True, dtype=torch.float32).square()
-        caps = TOKEN_CAP * energy.mean(1, keepdim=True) / energy.clamp_min(1e-30)
-        rows = (rows * caps.clamp_max(1).sqrt().to(rows.dtype)).flatten(0, 1)
-        sums[name] += rows.T @ rows if sums[name].ndim == 2 else rows.float().square().sum(0)
-
-    def watch(name: str, output: Tensor) -> None:
-        output.register_hook(partial(accumulate, name))
-
+) -> tuple[OutputHessians, Tensor]:
+    """From the gradient at a block's outputs: each group's sum of g g^T, and the gradient at the block's inputs."""
+    layers, outputs = list(weighted(block).values()), dict[Weighted, Tensor]()
     count, earlier = max(1, BATCH_TOKENS // inputs.shape[1]), []
-    with watching({layer: partial(watch, name) for name, layer in weighted(block).items()}):
+    sums: OutputHessians = {}
+    with watching({layer: partial(outputs.__setitem__, layer) for layer in layers}):
         for x, later in zip(inputs.split(count), gradient.split(count), strict=True):
             with torch.enable_grad(), fast_layers(x.device):
                 output = block(x.requires_grad_(), positions)
-            earlier += torch.autograd.grad(output, x, later)
-    return sums, torch.cat(earlier)
+            at_inputs, *at_layers = torch.autograd.grad(output, [x, *map(outputs.pop, layers)], later)
+            earlier.append(at_inputs)
+            rows = dict(zip(layers, map(shortened, at_layers), strict=True))
+            for name, team in teams(block).items():
+                for index, spans in enumerate(row_groups(team)):
+                    joined = torch.cat([rows[layer][:, span] for layer, span in zip(team, spans, strict=True)], 1)
+                    if (key := f"{name}.{index}") not in sums:
+                        sums[key] = inputs.new_zeros(joined.shape[1], joined.shape[1])
+                    add_upper_gram(sums[key], joined)
+    return {key: upper.triu() + upper.triu(1).T for key, upper in sums.items()}, torch.cat(earlier)
+
+
+def add_upper_gram(total: Tensor, rows: Tensor) -> None:
+    """Adds rows^T rows, which is symmetric, so most of what lies below the diagonal is left out."""
+    columns = rows.T.contiguous()
+    for start in range(0, len(columns), STRIP):
+        total[start : start + STRIP, start:] += columns[start : start + STRIP] @ columns[start:].T
 
 
 @collective

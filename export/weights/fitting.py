@@ -41,7 +41,7 @@ class Fitting:
         """`measure_fisher` comes first, if there are samples for it. Its results serve every plan."""
         solver = self.options.solver
         fisher = self.work.part("fisher") if self.fisher_samples else None
-        samples = self.calibration.samples[: self.options.calibration.samples or solver.effort.layer_samples]
+        samples = self.calibration.samples[: solver.effort.layer_samples]
         fit = LayerwiseFit(self.exact, plan, solver, rare_share(self.model.decoder, self.options), fisher)
         return fit.run(samples, self.work.part(digest(plan)))
 

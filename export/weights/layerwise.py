@@ -20,12 +20,12 @@ A branch (see runtime/model/block.py) has two kinds of layer:
 
 The fit is a robust one: `solvers/hessians.py` first shortens the longest rows of X and of M, such as the sink's.
 The solver then picks each row's steps, and `solvers/rounding.py` the codes. X^T X serves both the fit and the rounding.
+`layer_fit.py` does this for one block.
 
 Under torchrun each rank carries its share of the samples, so X^T X and X^T M are sums over the ranks.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,32 +33,24 @@ from torch import Tensor
 from export.precision import CPU, batched, fast_layers
 from export.recipe.settings import SolverOptions
 from export.solvers import SOLVERS
-from export.solvers.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
-from export.solvers.rounding import compensate
 from export.transforms import Transformed
 from export.weights import data_free
+from export.weights.layer_fit import AT_TOKENS, BlockFit, LayerFitter, Streams, refitted
 from export.weights.plan import HEAD, Plan
 from export.weights.snapshots import Snapshot, restore, snapshot
 from export.workspace.steps import Work
-from runtime.model.block import Branch
 from runtime.model.decoder import Decoder
-from runtime.model.layers import Linear, Weighted, weighted
+from runtime.model.layers import weighted
 from runtime.model.model import fork
 from runtime.model.positions import PositionInputs
 from runtime.model.products import linear
 from runtime.quantized.bands import NARROW, bands
-from runtime.quantized.weights import Grid, QuantizedWeight
+from runtime.quantized.weights import QuantizedWeight
 from runtime.system import collectives
 from runtime.system.marks import collective
 from runtime.system.progress import track
 from runtime.system.shares import own_share
 
-# A writer takes only this share of its fit. A fit to few tokens learns their noise, and the stream carries that on.
-STREAM_SHARE = 0.5
-# The ridge, and the damping of the output Hessian, as shares of their diagonals. These values are for AT_TOKENS
-# calibration tokens, and shrink with the square root of the number, as the noise in an estimate does.
-RIDGE, ROW_DAMPING, AT_TOKENS = 0.3, 0.2, 16384
-ROW_BANDS = 24  # a layer's rows are rounded in this many bands, each of which makes up for those before it
 FREQUENCY_TOKENS = 512  # positions on which the head's rarest tokens are found
 PROBE_ROWS = 32
 
@@ -71,127 +63,6 @@ class Solution:
     losses: dict[str, float] = field(default_factory=dict)  # its share of the KL, as the Hessians predict it
     probes: dict[str, Tensor] = field(default_factory=dict)  # a few of its float rows, for mixed precision
     unrounded: dict[str, Tensor] = field(default_factory=dict)  # the values that its codes round, for distillation
-
-
-class Streams(NamedTuple):
-    """The residual stream [samples, length, dim] at one depth, in both models."""
-
-    exact: Tensor
-    quantized: Tensor
-
-
-class Rounded(NamedTuple):
-    weight: QuantizedWeight
-    unrounded: Tensor | None  # the values that its codes round, if a later stage needs them
-    loss: float  # its share of the KL; 0 without an output Hessian
-
-
-@dataclass(frozen=True)
-class LayerFitter:
-    """Fits and rounds single layers."""
-
-    options: SolverOptions
-    scarcity: float  # sqrt(AT_TOKENS / the calibration tokens)
-
-    @collective
-    def regress(self, inputs: Tensor, misses: Tensor) -> tuple[Feedback, Tensor | None]:
-        """The input Hessian X^T X, factored for rounding, and F. At --effort none nothing is fitted, so F is None."""
-        refined, rounding = self.options.effort.refined, self.options.rounding
-        gram, cross = moments(inputs.flatten(0, 1), misses.flatten(0, 1) if refined else None)
-        fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE * self.scarcity)))
-        del cross, misses
-        gram = damped(gram, rounding.damping)
-        order = pivot_order(gram) if rounding.act_order else torch.arange(len(gram), device=gram.device)
-        return factor(gram, order), fit
-
-    def round(self, matrix: Tensor, grid: Grid, columns: Feedback, output_hessian: Tensor | None) -> Rounded:
-        """`output_hessian` is the Fisher information of the layer's outputs, or its diagonal alone."""
-        options, solver = self.options, SOLVERS[self.options.name]
-        keeps_unrounded = solver.tune is not None or options.effort.distill
-        costs = columns.costs / columns.costs.mean()
-        weight = solver(matrix, grid, costs)
-        if not (options.effort.refined or solver.compensates):
-            return Rounded(weight, matrix if keeps_unrounded else None, 0.0)
-
-        rows = None
-        if output_hessian is not None and output_hessian.ndim == 2:
-            # The rows whose rounding costs most go first, while most others are left to make up for them.
-            row_costs = output_hessian.diagonal() * weight.scales.mean(1).square()
-            hessian = damped(output_hessian + ROW_DAMPING * self.scarcity * output_hessian.diagonal().diag(), 0)
-            rows = factor(hessian, row_costs.argsort(descending=True, stable=True), -(-len(matrix) // ROW_BANDS))
-        block_size = options.rounding.block_size
-        weight, unrounded = compensate(matrix, weight, columns, rows, block_size)
-        if grid.group_size and not options.rounding.static_groups:
-            weight, unrounded = compensate(matrix, solver(unrounded, grid, costs), columns, rows, block_size)
-
-        loss = 0.0
-        if output_hessian is not None:  # half the sum of row cost x squared error x column cost
-            squared_error = (unrounded - weight.dequantize()).square_()
-            loss = ((rows.costs if rows else output_hessian) @ squared_error @ columns.costs).item() / 2
-        return Rounded(weight, unrounded if keeps_unrounded else None, loss)
-
-
-def refitted(matrix: Tensor, fit: Tensor | None) -> Tensor:
-    """A reader's weights, W + W F^T."""
-    return matrix if fit is None else matrix + linear(matrix, fit)
-
-
-class BlockFit:
-    """Quantizes one block in place, branch by branch."""
-
-    def __init__(self, fitter: LayerFitter, block: torch.nn.Module, grids: Plan, hessians: dict[str, Tensor]) -> None:
-        """`grids` and the output `hessians` are by each layer's name in the block."""
-        self.fitter, self.grids, self.hessians = fitter, grids, hessians
-        self.names = {layer: name for name, layer in weighted(block).items()}
-        self.losses: dict[str, float] = {}
-        self.unrounded: dict[Weighted, Tensor] = {}
-
-    @collective
-    def branch(self, branch: Branch, exact: Branch, streams: Streams, positions: PositionInputs) -> Streams:
-        """Takes both streams before the branch, and returns both after it. `exact` is its float twin."""
-        exact_inputs, inputs = batched(exact.norm, streams.exact), batched(branch.norm, streams.quantized)
-        self.fit_readers(branch.mixer.readers, inputs, exact_inputs)
-
-        exact_outputs = batched(exact.mixer, exact_inputs, positions)
-        exact_stream = streams.exact + batched(exact.out_norm, exact_outputs)
-        # A writer whose output is normalised cannot close the streams' gap, so it aims at the float writer's output.
-        goal = exact_outputs if branch.has_out_norm else exact_stream - streams.quantized
-        mixed = batched(branch.mixer.mix, inputs, positions)
-        del exact, exact_inputs, inputs, exact_outputs  # a writer has the largest Hessian, and so the peak of memory
-        self.fit_writer(branch.mixer.writer, mixed, goal)
-        outputs = batched(branch.mixer.writer, mixed)
-        return Streams(exact_stream, streams.quantized + batched(branch.out_norm, outputs))
-
-    @collective
-    def fit_readers(self, layers: list[Linear], inputs: Tensor, exact_inputs: Tensor) -> None:
-        columns, fit = self.fitter.regress(inputs, exact_inputs - inputs)
-        for layer in layers:
-            layer.assign(refitted(layer.weight, fit))
-        self.round(layers, columns)
-
-    @collective
-    def fit_writer(self, layer: Linear, inputs: Tensor, goal: Tensor) -> None:
-        columns, fit = self.fitter.regress(inputs, goal - batched(layer, inputs))
-        if fit is not None:
-            layer.assign(layer.weight.add(fit.T, alpha=STREAM_SHARE))
-            del fit
-        self.round([layer], columns)
-
-    @collective
-    def round(self, layers: list[Linear], columns: Feedback) -> None:
-        """For layers that share their inputs. Each is rounded by one rank."""
-        device = columns.matrix.device
-
-        def solve(layer: Linear) -> Rounded:
-            hessian = self.hessians.get(self.names[layer])
-            hessian = None if hessian is None else hessian.to(device)
-            return self.fitter.round(layer.weight, self.grids[self.names[layer]], columns, hessian)
-
-        for layer, rounded in zip(layers, collectives.parallel_map(solve, layers), strict=True):
-            layer.quantize(rounded.weight.to(device))
-            self.losses[self.names[layer]] = rounded.loss
-            if rounded.unrounded is not None:
-                self.unrounded[layer] = rounded.unrounded.to(device)
 
 
 @dataclass(frozen=True)

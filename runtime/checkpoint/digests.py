@@ -9,7 +9,7 @@ from dataclasses import astuple
 import torch
 import xxhash
 
-from runtime.model.activations import spikes
+from runtime.model.activations import floors_sums, key_offsets, sink_plans, spikes
 from runtime.model.decoder import Decoder
 from runtime.model.layers import quantized_weights
 from runtime.model.model import Model
@@ -55,7 +55,10 @@ def model_digest(model: Model) -> str:
     scales = config.embedding_scale, config.attention_scale
     settings = [config.norm_eps, *scales, *(mixer.settings() for mixer in decoder.all_mixers)]
     ranges = sorted((name, *astuple(encoding)) for name, encoding in encodings(decoder).items())
-    rounding = ranges, spikes(decoder), decoder.lm_head.dynamic
+    rounding: list[object] = [ranges, spikes(decoder), decoder.lm_head.dynamic]
+    plans = {path: astuple(plan) for path, plan in sink_plans(decoder).items()}
+    if any(since_format_3 := (plans, key_offsets(decoder), floors_sums(decoder))):  # older digests must still hold
+        rounding += since_format_3
     tokenizer = model.tokenizer
     template = tokenizer.template() if tokenizer.can_chat else None
     words = sorted(tokenizer.backend.get_vocab().items()), tokenizer.prefix, sorted(tokenizer.stop_ids), template

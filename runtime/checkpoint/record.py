@@ -1,14 +1,15 @@
 """The file beside a quantized checkpoint that holds its history, its grids and every activation range."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-from runtime.model.activations import clear, hide_padding, set_dynamic, set_encodings, set_spikes, spike_sites, spikes
+from runtime.model import activations
 from runtime.model.decoder import Decoder
 from runtime.model.layers import quantized_weights, weighted
 from runtime.model.model import Model
+from runtime.model.sinks import SinkPlan
 from runtime.quantized.bands import bands_that_fit
 from runtime.quantized.taps import Encoding, encodings, taps
 from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
@@ -31,11 +32,21 @@ class Rounding:
     spikes: list[list[int]]  # for each MLP, the channels that take the side path
     ranges: dict[str, tuple[float, int, int]]  # for each tap: scale, zero point and bits
     dynamic: bool = False  # each linear rounds its inputs token by token
+    sinks: dict[str, SinkPlan] = field(default_factory=dict)  # by the path of a branch's mixer
+    key_offsets: dict[str, list[float]] = field(default_factory=dict)  # by the path of an attention
+    floors_sums: bool = False  # matrix products round their sums as the HTP does
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Rounding":
-        ranges = {name: astuple(encoding) for name, encoding in encodings(decoder).items()}
-        return Rounding(context=decoder.context, spikes=spikes(decoder), ranges=ranges, dynamic=decoder.lm_head.dynamic)
+        return Rounding(
+            context=decoder.context,
+            spikes=activations.spikes(decoder),
+            ranges={name: astuple(encoding) for name, encoding in encodings(decoder).items()},
+            dynamic=decoder.lm_head.dynamic,
+            sinks=activations.sink_plans(decoder),
+            key_offsets=activations.key_offsets(decoder),
+            floors_sums=activations.floors_sums(decoder),
+        )
 
     @property
     def rounds(self) -> bool:
@@ -43,20 +54,29 @@ class Rounding:
 
     def apply(self, decoder: Decoder, tokens: int) -> None:
         """`tokens` is the size of the tokenizer."""
-        clear(decoder)
+        activations.clear(decoder)
         if self.rounds:
-            hide_padding(decoder, tokens)
-        set_dynamic(decoder, self.dynamic)
+            activations.hide_padding(decoder, tokens)
+        activations.set_dynamic(decoder, self.dynamic)
         if not self.ranges:
             return
-        widths = [mixer.writer.shape[1] for mixer in spike_sites(decoder)]
+        self.check_shapes(decoder)
+        activations.set_sink_plans(decoder, self.sinks)
+        activations.set_key_offsets(decoder, self.key_offsets)
+        activations.set_spikes(decoder, self.spikes)
+        if odd := sorted(taps(decoder).keys() ^ self.ranges.keys()):
+            raise Refusal(f"{RECORD} does not belong to this checkpoint: they disagree about {odd[0]}.")
+        stored = {name: Encoding(*fields) for name, fields in self.ranges.items()}
+        activations.set_encodings(decoder, stored, self.floors_sums)
+
+    def check_shapes(self, decoder: Decoder) -> None:
+        widths = [mixer.writer.shape[1] for mixer in activations.spike_sites(decoder)]
         fitting = (set(channels) <= set(range(width)) for channels, width in zip(self.spikes, widths, strict=True))
         if len(self.spikes) != len(widths) or not all(fitting):
             raise Refusal(f"{RECORD} does not belong to this checkpoint: its spikes do not fit the model.")
-        set_spikes(decoder, self.spikes)
-        if odd := sorted(taps(decoder).keys() ^ self.ranges.keys()):
-            raise Refusal(f"{RECORD} does not belong to this checkpoint: they disagree about {odd[0]}.")
-        set_encodings(decoder, {name: Encoding(*fields) for name, fields in self.ranges.items()})
+        keys = {path: attention.k_proj.shape[0] for path, attention in activations.attentions(decoder).items()}
+        if any(len(offsets) != keys.get(path) for path, offsets in self.key_offsets.items()):
+            raise Refusal(f"{RECORD} does not belong to this checkpoint: its key offsets do not fit the model.")
 
 
 @dataclass(frozen=True, kw_only=True)

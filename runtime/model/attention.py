@@ -9,7 +9,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from runtime.model.kv_cache import Extendable, KVCache
-from runtime.model.layers import Linear, Scale
+from runtime.model.layers import Linear, Offset, Scale
 from runtime.model.mixer import Mixer
 from runtime.model.norm import optional_norm
 from runtime.model.positions import PositionInputs
@@ -93,6 +93,7 @@ class Attention(Mixer):
         turns = config.rope.dims > 0
         self.q_rope = ApplyRotary(config.rope) if turns else NoRotary(Scale(config.scale, config.head_dim))
         self.k_rope = ApplyRotary(config.rope) if turns else NoRotary(nn.Identity())
+        self.key_offset: Offset | None = None  # centres the keys in the cache's range. The softmax does not see it
         self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
         self.attend = DotProductAttention()
 
@@ -100,12 +101,19 @@ class Attention(Mixer):
     def mixed_tap(self) -> Tap:
         return self.attend.out
 
+    @property
+    def query_tap(self) -> Tap:
+        """The last before the scores."""
+        return cast(Tap, self.q_rope.get_submodule("out" if self.config.rope.dims else "scale.out"))
+
     def split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim).transpose(1, 2)  # [B, heads, N, D]
 
     def mix(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
         q = self.q_rope(self.q_norm(self.split_heads(self.q_proj(x))), positions.q_cos, positions.q_sin)
         k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x))), positions.k_cos, positions.k_sin)
+        if self.key_offset is not None:
+            k = self.key_offset(k)
         keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)))
         if state is not None:
             keys, values = cast(Extendable, state).extend(keys, values)

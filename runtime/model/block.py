@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from runtime.model.mixer import Mixer, MixerConfig, State
 from runtime.model.norm import RMSNorm, optional_norm
 from runtime.model.positions import PositionInputs
+from runtime.model.sinks import SinkPath, SinkPlan, TokenGain
 from runtime.quantized.taps import Tap
 
 BlockState = Mapping[str, object]  # by its branch's name, the state of each mixer that has one
@@ -27,6 +28,10 @@ class BranchNames:
     mixer: str
     out_norm: str
     total: str
+
+    @property
+    def sinks(self) -> str:
+        return f"{self.mixer}_sinks"
 
 
 FIRST_BRANCH = BranchNames("input_layernorm", "self_attn", "attention_out_norm", "attended")
@@ -54,10 +59,16 @@ class Branch(NamedTuple):
     mixer: Mixer
     out_norm: nn.Module  # an RMSNorm, or the identity
     total: Tap  # on the stream, once the branch has added to it
+    sinks: SinkPath | None  # with static ranges, from the branch in which an attention sink arises
 
     @property
     def has_out_norm(self) -> bool:
         return isinstance(self.out_norm, RMSNorm)
+
+    def run(self, x: Tensor, positions: PositionInputs, state: object, gain: TokenGain | None) -> Tensor:
+        if self.sinks is not None:
+            return self.sinks(self, x, positions, state, gain)
+        return self.total(x + self.out_norm(self.mixer(self.norm(x), positions, state)))
 
 
 class Block(nn.Module):
@@ -69,12 +80,13 @@ class Block(nn.Module):
             self.add_module(branch.names.mixer, branch.mixer.build(dim, norm_eps))
             self.add_module(branch.names.out_norm, optional_norm(branch.has_out_norm, dim, norm_eps))
             self.add_module(branch.names.total, Tap())
+            self.add_module(branch.names.sinks, None)
 
     @property
     def branches(self) -> list[Branch]:
         def parts(names: BranchNames) -> Branch:
-            modules = [getattr(self, name) for name in (names.norm, names.mixer, names.out_norm, names.total)]
-            return Branch(names.mixer, *modules)
+            in_order = names.norm, names.mixer, names.out_norm, names.total, names.sinks
+            return Branch(names.mixer, *(getattr(self, name) for name in in_order))
 
         return [parts(branch.names) for branch in self.config.branches]
 
@@ -82,8 +94,15 @@ class Block(nn.Module):
         states = {branch.name: branch.mixer.new_state(capacity) for branch in self.branches}
         return {name: state for name, state in states.items() if state is not None}
 
-    def forward(self, x: Tensor, positions: PositionInputs, state: BlockState | None = None) -> Tensor:
+    def plan_sinks(self, index: int, plan: SinkPlan) -> None:
+        config, device = self.config.branches[index], self.branches[index].norm.weight.device
+        path = None if plan == SinkPlan() else SinkPath(plan, config.has_out_norm).to(device)
+        self.add_module(config.names.sinks, path)
+
+    def forward(
+        self, x: Tensor, positions: PositionInputs, state: BlockState | None = None, gain: TokenGain | None = None
+    ) -> Tensor:
+        """A block with plans for sinks needs the `gain` that the blocks before it were given, and may change it."""
         for branch in self.branches:
-            added = branch.mixer(branch.norm(x), positions, state.get(branch.name) if state else None)
-            x = branch.total(x + branch.out_norm(added))
+            x = branch.run(x, positions, state.get(branch.name) if state else None, gain)
         return x

@@ -17,6 +17,7 @@ from runtime.model.layers import Embedding, Linear, Scale
 from runtime.model.mixer import Mixer, State
 from runtime.model.norm import RMSNorm
 from runtime.model.positions import PositionInputs, RotaryTables
+from runtime.model.sinks import TokenGain
 from runtime.quantized.taps import Role, Tap
 
 T = TypeVar("T")
@@ -112,9 +113,9 @@ class Decoder(nn.Module):
         self, tokens: Tensor, start: int = 0, state: Sequence[BlockState] | None = None, pads: Tensor | None = None
     ) -> Tensor:
         """The residual stream [B, N, dim] after the last block."""
-        x = self.embed(tokens)
+        x, gain = self.embed(tokens), TokenGain()
         for index, positions in enumerate(self.position_inputs(tokens.shape[1], start, pads)):
-            x = self.layers[index](x, positions, state[index] if state else None)
+            x = self.layers[index](x, positions, state[index] if state else None, gain)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -109,6 +109,18 @@ class Scale(nn.Module):
         return self.out(x * self.gain(self.factor))
 
 
+class Offset(nn.Module):
+    amounts: Tensor
+
+    def __init__(self, amounts: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("amounts", amounts, persistent=False)
+        self.constant, self.out = Tap(Role.CONSTANT), Tap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(x + self.constant(self.amounts))
+
+
 class HidePadding(nn.Module):
     """Floors the logits of rows that the tokenizer lacks. The stock runner samples from all of them."""
 

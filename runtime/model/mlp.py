@@ -27,9 +27,9 @@ class MlpConfig:
 
 
 class Spikes(nn.Module):
-    """A side path for the few channels that are hundreds of times larger than the rest.
+    """A side path for the few channels that are far larger than the rest on ordinary tokens.
 
-    They fire on the attention sink. Sharing their scale would leave the other channels a few bits.
+    Sharing their scale would leave the other channels a few bits, and no gain for each token can help that.
     """
 
     channels: Tensor
@@ -75,10 +75,11 @@ class Mlp(Mixer):
     def mix(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
         return self.gated(self.gate(x) * self.up_proj(x))
 
+    def project(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down_proj(self.gated(gate * up)) if self.spikes is None else self.spikes(self, gate, up)
+
     def forward(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
-        if self.spikes is not None:
-            return self.spikes(self, self.gate(x), self.up_proj(x))
-        return super().forward(x, positions, state)
+        return self.project(self.gate(x), self.up_proj(x))
 
     def settings(self) -> list[object]:
         return [self.config.activation]

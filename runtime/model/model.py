@@ -59,7 +59,7 @@ def for_export(model: Model, context: int) -> Model:
     place(decoder, old.device)
     same_angles = torch.equal(*(old.config.rope.frequencies(length) for length in (context, old.context)))
     if context < old.context and same_angles:
-        activations.set_encodings(decoder, encodings(old))
+        activations.set_encodings(decoder, encodings(old), activations.floors_sums(old))
     elif encodings(old):
         activations.clear(decoder)
     return replace(model, decoder=decoder)

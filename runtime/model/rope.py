@@ -107,6 +107,11 @@ class Rope:
         angles = torch.arange(context, device="cpu")[:, None] * rates
         return angles.cos() * gains, angles.sin() * gains
 
+    def moved(self, x: Tensor, distances: Tensor, context: int) -> Tensor:
+        """Vectors [..., N, D] that RoPE has turned, as they would be `distances` [N] positions later. Turns add up."""
+        angles = distances[:, None] * self.turns(context)[0].to(x.device)
+        return x * angles.cos() + self.swap_halves(x) * angles.sin()
+
     def swap_halves(self, x: Tensor) -> Tensor:
         """Each channel's partner. A channel that does not turn is its own."""
         half, still = self.dims // 2, [x[..., self.dims :]] if self.dims < self.head_dim else []

@@ -6,6 +6,8 @@ from enum import Enum
 import torch
 from torch import Tensor, nn
 
+DROPPED = 256  # a fixed-point matrix product drops the lowest byte of its sums; see runtime/model/sums.py
+
 
 class Role(Enum):
     """What a tensor is. A backend picks the kind of encoding by this."""
@@ -56,12 +58,17 @@ class Encoding:
 class Tap(nn.Module):
     """Passes a tensor on: unchanged, or rounded to its encoding once it has one."""
 
+    sum_step: Tensor | None  # after a matrix product: its sums are first rounded down to multiples of this
+
     def __init__(self, role: Role = Role.ACTIVATION) -> None:
         super().__init__()
         self.role = role
         self.encoding: Encoding | None = None
+        self.register_buffer("sum_step", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.sum_step is not None:  # half a code is added, so that float error cannot take a whole multiple down
+            x = (x / self.sum_step).add_(0.5 / DROPPED).floor_().mul_(self.sum_step)
         return x if self.encoding is None else self.encoding.steps(x).mul_(self.encoding.scale)
 
 

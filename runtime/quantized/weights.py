@@ -113,6 +113,15 @@ class QuantizedWeight:
         zeros = None if self.zeros is None else self.zeros[rows]
         return QuantizedWeight(self.grid, self.codes[rows], self.scales[rows], zeros, self.order)
 
+    def columns(self, indices: Tensor) -> "QuantizedWeight":
+        """Those of a per-channel or LPBQ matrix, at 8 bits, with codes as large as they go and so the finest steps."""
+        indices = indices.to(self.codes.device)
+        if self.grid.bits == 8:
+            return QuantizedWeight(self.grid, self.codes[:, indices], self.scales)
+        steps, multiples = lpbq_parts(self.scales)
+        codes = self.grid.grouped(self.codes) * multiples[..., None]
+        return QuantizedWeight(Grid(8), codes.flatten(1)[:, indices].char(), steps)
+
     def to(self, device: torch.device) -> "QuantizedWeight":
         zeros, order = (part if part is None else part.to(device) for part in (self.zeros, self.order))
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros, order=order)

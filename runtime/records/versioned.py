@@ -7,13 +7,13 @@ from typing import Any
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def read_current(path: Path, migrations: Sequence[Migration]) -> dict[str, Any]:
-    """`migrations[0]` takes format 1 to format 2, and so on."""
+    """`migrations[0]` takes format 1 to format 2, and so on. Format 3 only added keys, so it needs none."""
     content = read_json(path)
     version = content.get("format_version")
     if type(version) is not int or version < 1:

@@ -10,7 +10,7 @@ from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
 from eval.metrics import divergence
 from export import api
-from export.quantize.activations import fit_biases
+from export.quantize.activations import widen_steps
 from export.recipe.options import Recipe
 from export.recipe.settings import Settings
 from runtime.engines.pytorch.eager import EagerEngine
@@ -116,11 +116,11 @@ def test_extreme_rows_are_lowered_as_eager_has_them(tmp_path, compiler):
         lower.build_program(model, CHUNK)
 
     before = [layer.matrix() for layer in layers]
-    fit_biases(model, tiny.settings().target)
+    widen_steps(model, tiny.settings().target)
     fitted = [layer.quantized for layer in layers]
     for layer, matrix in zip(layers, before, strict=True):
         assert torch.equal(layer.matrix()[32:], matrix[32:]) and (layer.matrix() - matrix).abs().max() < 1e-4
         assert torch.equal(layer.quantized.grid.snap(layer.quantized.scales), layer.quantized.scales)
-    fit_biases(model, tiny.settings().target)
+    widen_steps(model, tiny.settings().target)
     assert all(layer.quantized is weight for layer, weight in zip(layers, fitted, strict=True))
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002

@@ -169,7 +169,7 @@ def test_a_checkpoint_of_the_first_format_keeps_them_too_and_is_not_green(export
     assert (manifest["solved"]["scheme"], manifest["context"]) == (scheme, 32)
 
 
-@pytest.mark.parametrize("name", ["format-2", "format-2-xnnpack"])
+@pytest.mark.parametrize("name", ["format-2", "format-2-xnnpack", "format-3", "format-3-xnnpack"])
 def test_a_stored_bundle_is_still_verified_and_its_check_still_covers_it(export, command, name):
     """Its float model is nowhere, so this fails if a later release changes what the stored hashes cover."""
     stored = json.loads((FIXTURES / name / "manifest.json").read_text())

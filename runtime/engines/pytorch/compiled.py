@@ -17,6 +17,7 @@ from runtime.model.kv_cache import KVCache
 from runtime.model.mixer import State
 from runtime.model.positions import PositionInputs
 from runtime.model.products import linear
+from runtime.model.sinks import TokenGain
 from runtime.system.errors import Refusal
 
 VARIANTS = 64  # graphs for one function: layers on different grids, times a few widths
@@ -78,9 +79,10 @@ class CompiledEngine(EagerEngine):
         with torch._dynamo.config.patch(recompile_limit=VARIANTS):
             x, kinds = self.enter(self.decoder, tokens.expand(self.copies, -1), positions, seen)
             layers = zip(self.decoder.blocks, self.decoder.for_each_block(kinds), self.caches, strict=True)
+            gain = TokenGain()
             for block, inputs, caches in layers:
                 slots = {name: Slots(cache.keys, cache.values, positions, seen) for name, cache in caches.items()}
-                x = self.block(block, x, inputs, slots)
+                x = self.block(block, x, inputs, slots, gain)
             return self.leave(self.decoder, x)[0]
 
     def step(self) -> Tensor:

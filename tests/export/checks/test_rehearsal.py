@@ -8,6 +8,7 @@ from backends.ir import trace
 from backends.qnn import visitors
 from export import api, llama
 from export.checks.rehearsal import rehearse, stand_in
+from export.transforms import keys
 from export.weights.plan import base_plan
 from runtime.model.layers import weighted
 from runtime.model.norm import RMSNorm
@@ -24,6 +25,7 @@ def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, com
 @pytest.mark.parametrize("mode", ["16a4w", "8da4w"])
 def test_it_leaves_the_model_alone_and_the_lowering_nothing_to_trace(checkpoint, monkeypatch, mode):
     monkeypatch.setattr(trace, "TRACES", {})
+    monkeypatch.setattr(keys, "LEAST_GAIN", torch.inf)  # an offset is an op that only calibration can call for
     model, options = api.load(checkpoint, 64), tiny.settings(quantization_mode=mode, effort="none")
     tokens = tiny.random_tokens(1, 8)
     logits = model.decoder(tokens)

@@ -9,11 +9,11 @@ import torch
 import tiny
 from eval.metrics import divergence, score
 from export import api, llama
-from export.calibration.self_written import write_samples
+from export.calibration.samples import built_in_samples
 from export.quantize import observers
 from export.recipe.modes import EFFORTS
 from export.solvers import hqq, rtn
-from export.weights import distillation, fisher, layerwise, mixed_precision
+from export.weights import distillation, fisher, layer_fit, layerwise, mixed_precision
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.activations import clear
 from runtime.model.layers import frozen, quantized_weights, weighted
@@ -31,7 +31,7 @@ class Trial:
 
     def __init__(self, folder, context=CONTEXT):
         self.folder, self.model = folder, api.load(folder, context)
-        self.text = write_samples(self.model, 2048 // context, context, seed=99)
+        self.text = built_in_samples(self.model, 2048 // context, context, seed=99)
         self.expected = self.model.decoder(self.text).flatten(0, 1)
 
     def quantized(self, mode="int4-rtn", **options):
@@ -93,8 +93,8 @@ def test_without_static_groups_the_scales_follow_the_compensated_weights(trial):
 
 
 def test_the_block_size_reaches_the_rounding_and_does_not_change_the_quality(trial, kl, monkeypatch):
-    expected, sizes, compensate = kl("int4-gptq"), set(), layerwise.compensate
-    monkeypatch.setattr(layerwise, "compensate", lambda *given: sizes.add(given[-1]) or compensate(*given))
+    expected, sizes, compensate = kl("int4-gptq"), set(), layer_fit.compensate
+    monkeypatch.setattr(layer_fit, "compensate", lambda *given: sizes.add(given[-1]) or compensate(*given))
     assert trial.kl("int4-gptq", block_size=24) == pytest.approx(expected, rel=0.2) and sizes == {24}
 
 
@@ -140,15 +140,16 @@ def test_max_effort_gains_from_more_text(trial, monkeypatch):
 
 def test_the_ridge_fit_cancels_earlier_errors_in_each_kind_of_layer(trial, monkeypatch):
     """The embedding is the only coarse table here, so nothing but the fit can lessen the error."""
-    refitted, stream_share = layerwise.refitted, layerwise.STREAM_SHARE
+    refitted, stream_share = layer_fit.refitted, layer_fit.STREAM_SHARE
 
     def kl_fitting(kind):
         def refit(matrix, fit):
             is_head = len(matrix) <= 32  # which is solved in bands
             return refitted(matrix, fit) if kind == ("head" if is_head else "readers") else matrix
 
-        monkeypatch.setattr(layerwise, "refitted", refit)
-        monkeypatch.setattr(layerwise, "STREAM_SHARE", stream_share if kind == "writers" else 0.0)
+        for module in (layer_fit, layerwise):
+            monkeypatch.setattr(module, "refitted", refit)
+        monkeypatch.setattr(layer_fit, "STREAM_SHARE", stream_share if kind == "writers" else 0.0)
         return trial.kl(effort="quick", embedding_bits=4, pin=("*_proj=8",))
 
     unfitted = kl_fitting(None)
@@ -282,7 +283,7 @@ def test_pins_and_bit_options_choose_the_grids(checkpoint):
 
 def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
     exact = api.load(checkpoint, 64)
-    fresh = write_samples(exact, 16, 64, seed=7).tolist()  # text like that which it measures on, but unseen
+    fresh = built_in_samples(exact, 16, 64, seed=7).tolist()  # text like that which it measures on, but unseen
 
     def measured(model):
         return score(EagerEngine(model.decoder), fresh, EagerEngine(exact.decoder), tiny.TOKENS).kl
@@ -292,6 +293,19 @@ def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
     assert measured(model) < 1.25 * target
     assert 0 < [weight.grid for weight in quantized_weights(model.decoder.layers).values()].count(Grid(8)) < 13
     assert model.decoder.layers[0].self_attn.q_proj.quantized.grid == Grid(4)
+
+
+def test_more_text_at_max_goes_to_distillation_and_not_into_memory(trial, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "max", replace(EFFORTS["max"], gradient_samples=8, layer_samples=16))
+    held, fit_blocks = [], layerwise.LayerwiseFit.fit_blocks
+
+    def noting(self, fitter, decoder, samples, work):
+        held.append(len(samples))
+        return fit_blocks(self, fitter, decoder, samples, work)
+
+    monkeypatch.setattr(layerwise.LayerwiseFit, "fit_blocks", noting)
+    few, many = (trial.kl(effort="max", calibration_samples=count) for count in (16, 512))
+    assert held == [16, 16] and many < 0.9 * few
 
 
 def test_layers_too_wide_for_a_full_hessian_are_still_solved_and_ranked(trial, kl, monkeypatch):

@@ -11,7 +11,6 @@ from export.quantize.activations import quantize_activations
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.hooks import watching
 from runtime.model.kv_cache import KVCache
-from runtime.quantized.taps import Tap
 
 READ, CONTEXT = 64, 2048
 
@@ -26,7 +25,7 @@ def test_the_made_up_past_is_what_a_first_layer_would_have_cached(source):
     read, whole = KVCache(READ), KVCache(CONTEXT)
     decoder(tokens, 0, [{"self_attn": read}])
     decoder(torch.cat([tokens[:, :1], tokens[:, 1:].repeat(1, CONTEXT)], 1)[:, :CONTEXT], 0, [{"self_attn": whole}])
-    repeated = observers.RepeatedCache(read, CONTEXT, decoder.config.rope, CONTEXT, Tap())
+    repeated = observers.RepeatedCache(read, CONTEXT, decoder.layers[0].self_attn, CONTEXT)
     keys, values = repeated.extend(read.keys[:, :, :0].mT, read.values[:, :, :0])
     assert torch.allclose(keys.mT, whole.keys, atol=2e-3) and torch.allclose(values, whole.values, atol=1e-5)
 

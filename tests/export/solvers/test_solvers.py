@@ -128,6 +128,38 @@ def test_hqq_without_data_spares_a_rows_outliers():
     assert (inputs @ guessed.T).norm() < 0.7 * (inputs @ equal.T).norm()
 
 
+def cheapest_move(weight, hessian, place, value):
+    """By least squares: the matrix nearest `weight` under the Hessian, of those with that value at that flat place."""
+    free, change = torch.arange(weight.numel()) != place, torch.zeros(weight.numel())
+    change[place] = value - weight.flatten()[place]
+    change[free] = -torch.linalg.solve(hessian[free][:, free], hessian[free, place] * change[place])
+    return weight + change.view_as(weight)
+
+
+@given(seed=st.integers(0, 99), row=st.integers(0, 3), column=st.integers(0, 9))
+def test_unclipping_one_weight_is_the_cheapest_move_that_brings_it_in(seed, row, column):
+    weight = normal(4, 10, seed=seed) * 0.1
+    inputs, outputs = damped(correlated(10, seed), 1), damped(correlated(4, seed + 7), 1)
+    weight[row, column] = 9.0
+    start = QuantizedWeight.nearest(weight, Grid(4), torch.ones(4, 1) / hqq.FINER)
+    columns, rows = (factor(hessian, torch.randperm(len(hessian)), invert=True) for hessian in (inputs, outputs))
+    moved, _ = hqq.unclip(weight, start, columns, rows)
+    expected = cheapest_move(weight, torch.kron(outputs, inputs), row * 10 + column, 7 + hqq.MARGIN)
+    torch.testing.assert_close(moved, expected, atol=1e-3, rtol=0)
+
+
+def test_unclipping_lowers_the_loss_of_compensated_rounding():
+    weight, hessian = normal(64, 256) * normal(64, 256, seed=3).mul(0.3).exp(), correlated(256, 1)
+    columns = factor(hessian, pivot_order(hessian), invert=True)
+    start = hqq.solve(weight, Grid(4), columns.costs)
+
+    def loss(matrix, steps):
+        errors = compensate(matrix, steps, columns, None, 32)[0].dequantize() - weight
+        return (errors @ hessian * errors).sum()
+
+    assert loss(*hqq.unclip(weight, start, columns, None)) < 0.9 * loss(weight, start)
+
+
 def textbook_gptq(weight, start, hessian):
     """Column by column, with the inverse Hessian downdated at each step, as the paper derives it."""
     weight, inverse, codes = weight.double(), hessian.double().inverse(), torch.empty_like(start.codes)

@@ -134,6 +134,6 @@ def test_saving_and_loading_is_bit_exact(checkpoint, tmp_path, options):
 
 def test_a_newer_format_is_refused(bundle, tmp_path):
     folder = Path(shutil.copytree(bundle[0] / "quantized", tmp_path / "copy"))
-    edit_json(folder / "activation_ranges.json", format_version=3)
+    edit_json(folder / "activation_ranges.json", format_version=4)
     with pytest.raises(Refusal, match="Upgrade"):
         load_model(str(folder), 64)

@@ -139,7 +139,7 @@ def test_a_fake_checkpoint_can_be_calibrated_again_or_compressed(checkpoint, tmp
     assert torch.equal(api.load(packed).decoder(tokens), model.decoder(tokens))
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-xnnpack", "format-2", "format-2-xnnpack"])
+@pytest.mark.parametrize("name", [f"format-{number}{backend}" for number in (1, 2, 3) for backend in ("", "-xnnpack")])
 def test_every_format_still_opens(name):
     """Bundles stored when their format was fixed. Never write one again: add another beside it."""
     folder = FIXTURES / name

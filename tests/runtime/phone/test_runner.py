@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -17,10 +16,6 @@ from export import api
 from runtime.decoding.loop import generate
 from runtime.engines.runnable import Runnable
 from runtime.qnn.sdk import library_folder
-
-needs_libpython = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_ENABLE_SHARED"), reason="text and the llama:: kernels need a shared libpython"
-)
 
 
 @pytest.fixture
@@ -99,7 +94,7 @@ def test_any_stop_token_ends_the_answer(bundle, run):
     assert (stopped["tokens"], stopped["end"]) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
 
 
-@needs_libpython
+@tiny.needs_libpython
 def test_text_is_read_and_written_as_python_does(bundle, run):
     folder, text = bundle[0], "Café, 'tea' & <|turn|>"
     arguments = "--tokenizer", folder / "tokenizer.json", "--ids", [0], "--prompt", text, "--max_new_tokens", 8
@@ -117,7 +112,7 @@ def toys(tmp_path_factory):
     return folder, json.loads((folder / "expected.json").read_text())
 
 
-@needs_libpython
+@tiny.needs_libpython
 @pytest.mark.parametrize("name", ["dynamic.pte", "static.pte"])
 def test_a_forward_method_gives_its_eager_tokens(toys, run, name):
     folder, expected = toys

@@ -2,15 +2,14 @@
 
 import json
 import subprocess
-import sysconfig
 from pathlib import Path
 
-import pytest
 import sentencepiece
 
+import tiny
 from eval.text import BUILT_IN
 
-pytestmark = pytest.mark.skipif(not sysconfig.get_config_var("Py_ENABLE_SHARED"), reason="needs a shared libpython")
+pytestmark = tiny.needs_libpython
 
 PROGRAM = Path(__file__).parents[2] / "fixtures" / "format-1-xnnpack" / "model.pte"
 

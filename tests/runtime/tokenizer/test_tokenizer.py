@@ -11,6 +11,7 @@ from tokenizers import pre_tokenizers
 import tiny
 from backends.qnn.stock_runner import WITHOUT_WINDOW_MASK
 from eval.answers import check_answers
+from export.calibration.mix import Form, Kind
 from export.calibration.self_written import write_samples
 from export.checks.tokenizer import ship_tokenizer
 from runtime.checkpoint.load import load_model
@@ -165,6 +166,8 @@ def test_a_template_that_demands_a_system_message_gets_one(checkpoint, tmp_path)
     (source / "chat_template.jinja").write_text(demand + tiny.TEMPLATE)
     model = load_model(str(source), 128)
     model.tokenizer.check_template()
-    assert model.tokenizer.decode(write_samples(model, 2, 16, seed=0)[1].tolist()).startswith("system\n")
+    assert model.tokenizer.decode(write_samples(model, [Kind(Form.ANSWERS)], 16, seed=0)[0].tolist()).startswith(
+        "system\n"
+    )
     assert check_answers(model, EagerEngine(model.decoder)).answers
     assert ship_tokenizer(model.tokenizer, tmp_path, WITHOUT_WINDOW_MASK).gaps() == []
