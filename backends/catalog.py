@@ -66,14 +66,14 @@ class Backend(ABC):
         return False
 
     @abstractmethod
-    def target(self, options: TargetOptions) -> "Target":
+    def target(self, options: TargetOptions) -> Target:
         """Itself, set up for one phone."""
 
     @abstractmethod
-    def engine(self, path: Path) -> "Engine":
+    def engine(self, path: Path) -> Engine:
         """Runs a program's `host_file` on this machine."""
 
-    def phone_libraries(self, program: Program, given: Path | None) -> "Libraries | None":
+    def phone_libraries(self, program: Program, given: Path | None) -> Libraries | None:
         """What must go to a phone beside the program, found where the user says."""
         return None
 

@@ -24,7 +24,7 @@ ALIGNMENT = 64  # of each tensor in planned memory; XNNPACK also reads up to 16 
 class Method:
     """One method. Its values are known by the indices that these calls return."""
 
-    def __init__(self, name: str, file: "File") -> None:
+    def __init__(self, name: str, file: File) -> None:
         self.name, self.file = name, file
         self.values: list[Any] = []
         self.steps: list[Any] = []

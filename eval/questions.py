@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile, zip_longest
-from typing import TypeVar
 
 from eval.data.chats import ANSWER_SHARE, shortened
 from eval.data.documents import Chat
 from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Tokenizer
-
-T = TypeVar("T")
 
 # Written for this project; never calibrated on.
 QUESTIONS = (
@@ -59,7 +56,7 @@ def users_questions(files: Sequence[tuple[str, list[Chat]]], tokenizer: Tokenize
     return list(islice(in_turn(by_file), max(len(QUESTIONS), len(files))))
 
 
-def in_turn(sources: Iterable[Iterator[T]]) -> Iterator[T]:
+def in_turn[T](sources: Iterable[Iterator[T]]) -> Iterator[T]:
     """The first item of each source, then the second of each, and so on."""
     return (item for item in chain.from_iterable(zip_longest(*sources)) if item is not None)
 

@@ -39,7 +39,7 @@ def first_windows(
         raise Refusal("--limit must be at least 1.")
     cut = (window for window in all_windows(tokenizer, documents, length) if len(window) > 1)
     shared: dict[int, int] = {}  # one object for each id: a new one takes four times the room of its place in a list
-    scored = [list(map(shared.setdefault, window, window)) for window in islice(cut, limit)]
+    scored = [list(map(shared.setdefault, window, window, strict=True)) for window in islice(cut, limit)]
     if not scored:
         raise too_little(path)
     return scored

@@ -83,11 +83,11 @@ class Graph:
                 needed.update(op.inputs)
         self.ops = [op for op in self.ops if op.output in needed]
 
-    def hollow(self) -> "Graph":
+    def hollow(self) -> Graph:
         """Its inputs and outputs alone."""
         return Graph(self.inputs, self.outputs)
 
-    def part(self, stages: range) -> "Graph":
+    def part(self, stages: range) -> Graph:
         """The ops of these stages. Whatever crosses its edges becomes an input or an output."""
         ops = [op for op in self.ops if op.stage in stages]
         made = {op.output for op in ops}

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from runtime.model.decoder import Decoder
 from runtime.model.layers import Linear, Weighted, weighted
-from runtime.model.model import M, fork
+from runtime.model.model import fork
 from runtime.quantized.taps import Tap, taps
 
 # The attributes of a module that quantizing sets, none of which shows in a trace.
@@ -85,7 +85,7 @@ def export_on_shapes(root: nn.Module, function: Callable[..., Any], inputs: Sequ
     return torch.export.export(Part(twin.to("meta"), function), tuple(inputs))
 
 
-def replaced(module: M, path: str, part: nn.Module) -> M:
+def replaced[M: nn.Module](module: M, path: str, part: nn.Module) -> M:
     """A shallow copy of `module` that has `part` at `path`."""
     name, _, rest = path.partition(".")
     twin = copy.copy(module)

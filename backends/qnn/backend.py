@@ -67,13 +67,13 @@ class Qnn(Backend):
     def takes_prefill_len(self, options: TargetOptions) -> bool:
         return options.kv_cache != "inplace"
 
-    def target(self, options: TargetOptions) -> "Target":
+    def target(self, options: TargetOptions) -> Target:
         from backends.qnn.target import QnnTarget
 
         inplace = options.kv_cache == "inplace"
         return QnnTarget(find_soc(options.soc_model), inplace, options.prefill_len, options.shards, options.kv_bits)
 
-    def engine(self, path: Path) -> "Engine":
+    def engine(self, path: Path) -> Engine:
         from backends.qnn.host.engine import QnnEngine
 
         return QnnEngine(path)

@@ -29,12 +29,12 @@ class Xnnpack(Backend):
         if options.kv_bits or options.shards or options.kv_cache == "concat":
             raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
 
-    def target(self, options: TargetOptions) -> "Target":
+    def target(self, options: TargetOptions) -> Target:
         from backends.xnnpack.target import XnnpackTarget
 
         return XnnpackTarget()
 
-    def engine(self, path: Path) -> "Engine":
+    def engine(self, path: Path) -> Engine:
         from backends.xnnpack.engine import XnnpackEngine
 
         return XnnpackEngine(path)

@@ -58,7 +58,7 @@ def main():
     for run in runs[1:]:
         print(
             "{:.1f} times the weights: {:.1f} times the time, {:.1f} times the memory".format(
-                *map(truediv, run, smallest)
+                *map(truediv, run, smallest, strict=True)
             )
         )
     if args.peer:

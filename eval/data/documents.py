@@ -151,7 +151,7 @@ def decoded(value: Any) -> Any:
     """Tables, and OpenAI's tool arguments, keep JSON in a string. A string that is not JSON stays as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 

@@ -114,7 +114,7 @@ def looks_like_json(head: str) -> bool:
     head = head.lstrip()
     try:
         _, end = json.JSONDecoder().raw_decode(head)
-    except (ValueError, RecursionError):  # longer than the head, or broken, which is then reported
+    except ValueError, RecursionError:  # longer than the head, or broken, which is then reported
         return True
     return head[end:].lstrip()[:1] in ("", "{", "[", '"', ",")
 

@@ -24,7 +24,7 @@ class StageScores:
         self.work = work.part("scores", self.tokens)
         self.by_stage: dict[str, float] = {}
 
-    def continued(self, work: Work) -> "StageScores":
+    def continued(self, work: Work) -> StageScores:
         """The same list, whose further entries depend on what `work` does."""
         later = copy.copy(self)
         later.work = work.part("scores", self.tokens)

@@ -43,7 +43,7 @@ class Rounded(NamedTuple):
     unrounded: Tensor | None  # the values that its codes round, if a later stage needs them
     losses: Tensor  # each row's share of the KL; 0 without an output Hessian
 
-    def rows(self, span: slice) -> "Rounded":
+    def rows(self, span: slice) -> Rounded:
         return Rounded(
             self.weight.rows(span), None if self.unrounded is None else self.unrounded[span], self.losses[span]
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import xxhash
@@ -20,7 +20,6 @@ from runtime.system import collectives, ranks
 from runtime.system.errors import CheckFailed, Refusal
 from runtime.system.marks import collective
 
-T = TypeVar("T")
 CHECKSUM = ".xxh3"
 
 
@@ -58,13 +57,13 @@ class Work:
         self.path(name).unlink(missing_ok=True)
 
     @collective
-    def keep(self, name: str, compute: Callable[[], T]) -> T:
+    def keep[T](self, name: str, compute: Callable[[], T]) -> T:
         if not self.has(name):
             self.save(name, compute())
         return self.load(name)
 
     @collective
-    def keep_files(self, name: str, write: Callable[[Path], T], folder: Path) -> T:
+    def keep_files[T](self, name: str, write: Callable[[Path], T], folder: Path) -> T:
         """A step that also writes files, into the folder that it is given. They then appear in `folder` too."""
         own = self.folder / name
 
@@ -83,7 +82,7 @@ class Work:
                 shutil.copyfile(own / file, folder / file)
         return value
 
-    def part(self, name: str, *inputs: object, shared: bool = True) -> "Work":
+    def part(self, name: str, *inputs: object, shared: bool = True) -> Work:
         """Steps that depend on `inputs`. Those that were taken under this name for other inputs are removed."""
         folder = self.folder / f"{name}-{digest(*inputs)}"
         for stale in set(self.folder.glob(f"{name}-*/")) - {folder}:

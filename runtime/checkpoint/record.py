@@ -37,7 +37,7 @@ class Rounding:
     floors_sums: bool = False  # matrix products round their sums as the HTP does
 
     @classmethod
-    def of(cls, decoder: Decoder) -> "Rounding":
+    def of(cls, decoder: Decoder) -> Rounding:
         return Rounding(
             context=decoder.context,
             spikes=activations.spikes(decoder),

@@ -49,7 +49,7 @@ def transformers_choice(names: Collection[str], explicit: str | None) -> str | N
                 is_remote_code=False,
                 transformers_explicit_filename=explicit,
             )
-        except (OSError, ValueError):  # it found none
+        except OSError, ValueError:  # it found none
             return None
     return Path(chosen[0]).name
 

@@ -17,7 +17,7 @@ EMULATOR = "on the emulator, which is far slower than a phone"
 # Takes each new branch's parent among the last call's branches, and its token. Gives logits [branches, vocabulary].
 Branches = Callable[[Sequence[int], Sequence[int]], Tensor]
 # Yields each token of a text. It is sent the model's choice, and may yield that or a token of its own, or end.
-Script = Generator[int, int, None]
+Script = Generator[int, int]
 
 
 class Engine(ABC):
@@ -56,14 +56,14 @@ class Engine(ABC):
         """Forget all but the first `position` tokens."""
         self.position, self.held = position, self.held[:position]
 
-    def seek(self, position: int, source: "Engine") -> None:
+    def seek(self, position: int, source: Engine) -> None:
         """Go back, or on, to a position in the text that `source` has read."""
         if position <= self.position:
             self.rewind(position)
         else:
             self.fill(position, source)
 
-    def fill(self, end: int, source: "Engine") -> None:
+    def fill(self, end: int, source: Engine) -> None:
         """Cache the text of `source` up to `end`. A slow engine copies its entries instead of computing them."""
         self.read(source.held[self.position : end])
 

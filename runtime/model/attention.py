@@ -30,7 +30,7 @@ class AttentionConfig:
     qkv_bias: bool
     o_bias: bool
 
-    def build(self, dim: int, norm_eps: float) -> "Attention":
+    def build(self, dim: int, norm_eps: float) -> Attention:
         return Attention(self, dim, norm_eps)
 
 

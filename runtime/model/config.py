@@ -204,7 +204,7 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
     return ModelConfig(
         family=family,
         dim=hf.hidden_size,
-        blocks=tuple(map(block, windowed, rotary_layers(hf))),
+        blocks=tuple(map(block, windowed, rotary_layers(hf), strict=True)),
         vocab_size=hf.vocab_size,
         max_positions=hf.max_position_embeddings,
         norm_eps=hf.rms_norm_eps / multipliers.residual**2,

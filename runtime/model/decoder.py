@@ -5,7 +5,6 @@ Shapes: B batch, N new tokens, T past and new tokens.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,6 @@ from runtime.model.norm import RMSNorm
 from runtime.model.positions import PositionInputs, RotaryTables
 from runtime.model.sinks import TokenGain
 from runtime.quantized.taps import Role, Tap
-
-T = TypeVar("T")
 
 
 class Decoder(nn.Module):
@@ -52,7 +49,7 @@ class Decoder(nn.Module):
     def all_mixers(self) -> list[Mixer]:
         return [branch.mixer for block in self.blocks for branch in block.branches]
 
-    def mixers(self, kind: type[T]) -> list[T]:
+    def mixers[T](self, kind: type[T]) -> list[T]:
         """Those of one kind, from first to last."""
         return [mixer for mixer in self.all_mixers if isinstance(mixer, kind)]
 
@@ -82,7 +79,7 @@ class Decoder(nn.Module):
         narrowed = full.mask if window_mask is None else full.mask + self.window_mask(window_mask)
         return [full, self.local_positions(positions, narrowed)]
 
-    def for_each_block(self, kinds: Sequence[T]) -> list[T]:
+    def for_each_block[T](self, kinds: Sequence[T]) -> list[T]:
         """Deals out the one or two things that stand in the order of `look_up_positions`."""
         return [kinds[1] if block.local else kinds[0] for block in self.config.blocks]
 

@@ -39,7 +39,7 @@ class KVCache:
     def rewind(self, length: int) -> None:
         self.length = length
 
-    def select(self, rows: Sequence[int]) -> "KVCache":
+    def select(self, rows: Sequence[int]) -> KVCache:
         chosen = KVCache(self.length + 1)
         chosen.extend(self.keys[list(rows), :, : self.length].mT, self.values[list(rows), :, : self.length])
         return chosen

@@ -3,21 +3,17 @@
 `queries` [N] and `keys` [T] are positions, as NumPy arrays or as tensors. Each result is a boolean table [N, T].
 """
 
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
 
-Array = TypeVar("Array", np.ndarray, Tensor)
 
-
-def causal(queries: Array, keys: Array) -> Array:
+def causal[Array: (np.ndarray, Tensor)](queries: Array, keys: Array) -> Array:
     """A token sees itself and those before it."""
     return keys[None, :] <= queries[:, None]
 
 
-def recent(queries: Array, keys: Array, window: int) -> Array:
+def recent[Array: (np.ndarray, Tensor)](queries: Array, keys: Array, window: int) -> Array:
     """A sliding window: a token sees no further back than `window - 1` positions. This is applied with `causal`."""
     return queries[:, None] - keys[None, :] < window
 

@@ -22,7 +22,7 @@ class MlpConfig:
     activation: str
     bias: bool
 
-    def build(self, dim: int, norm_eps: float) -> "Mlp":
+    def build(self, dim: int, norm_eps: float) -> Mlp:
         return Mlp(self, dim)
 
 
@@ -42,7 +42,7 @@ class Spikes(nn.Module):
         self.mask, self.kept = Tap(Role.CONSTANT), Tap()
         self.gated, self.projected, self.out = Tap(), Tap(), Tap()
 
-    def forward(self, mlp: "Mlp", gate: Tensor, up: Tensor) -> Tensor:
+    def forward(self, mlp: Mlp, gate: Tensor, up: Tensor) -> Tensor:
         rest = mlp.down_proj(mlp.gated(gate * self.kept(up * self.mask(self.keep))))
         spikes = self.gated(gate.index_select(2, self.channels) * up.index_select(2, self.channels))
         return self.out(rest + self.projected(F.linear(spikes, mlp.down_proj.matrix().index_select(1, self.channels))))

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,8 +15,6 @@ from runtime.records.history import History
 from runtime.source import Source
 from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Tokenizer
-
-M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Model:
         return bool(quantized_weights(self.decoder))
 
 
-def fork(module: M) -> M:
+def fork[M: nn.Module](module: M) -> M:
     """A copy with its own modules and the same tensors. Change it by replacing tensors, not writing to them."""
     shared = [*module.parameters(), *module.buffers(), *quantized_weights(module).values()]
     return copy.deepcopy(module, {id(item): item for item in shared})

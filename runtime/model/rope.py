@@ -55,7 +55,7 @@ class Rope:
     scaling: dict[str, Any]
 
     @classmethod
-    def parse(cls, parameters: Any, head_dim: int, max_positions: int) -> "Rope":
+    def parse(cls, parameters: Any, head_dim: int, max_positions: int) -> Rope:
         if not isinstance(parameters, dict):
             raise Refusal(f"config.json must give rope_parameters as an object, not {parameters!r}.")
         scaling = {key: value for key, value in parameters.items() if key != "type"}
@@ -75,7 +75,7 @@ class Rope:
         return cls(head_dim, dims, theta, kind, scaling)
 
     @classmethod
-    def still(cls, head_dim: int) -> "Rope":
+    def still(cls, head_dim: int) -> Rope:
         """That of a layer without RoPE: no channel turns."""
         return cls(head_dim, dims=0, theta=1.0, kind="default", scaling={})
 

@@ -93,7 +93,7 @@ class SinkPath(nn.Module):
         if plan.stream_limit:
             self.stream_limiter, self.after = Limiter(plan.stream_limit), Descent(plan.carries or self.descends_in_mlp)
 
-    def forward(self, branch: "Branch", x: Tensor, positions: PositionInputs, state: object, gain: TokenGain) -> Tensor:
+    def forward(self, branch: Branch, x: Tensor, positions: PositionInputs, state: object, gain: TokenGain) -> Tensor:
         plan, mixer, normed = self.plan, branch.mixer, branch.norm(x)
         if plan.in_mlp:
             assert isinstance(mixer, Mlp)

@@ -31,7 +31,7 @@ class Encoding:
     bits: int
 
     @classmethod
-    def covering(cls, low: float, high: float, bits: int, symmetric: bool = False) -> "Encoding":
+    def covering(cls, low: float, high: float, bits: int, symmetric: bool = False) -> Encoding:
         top = 2**bits - 1
         low, high = min(low, 0.0), max(high, 0.0)
         span = 2 * max(-low, high) * top / (top - 1) if symmetric else high - low

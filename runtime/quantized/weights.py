@@ -74,7 +74,7 @@ class QuantizedWeight:
     narrow_bands: tuple[int, ...] = ()  # of an 8-bit head: the bands of rows that were solved at 4 bits; see bands.py
 
     @classmethod
-    def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> "QuantizedWeight":
+    def nearest(cls, weight: Tensor, grid: Grid, scales: Tensor, zeros: Tensor | None = None) -> QuantizedWeight:
         steps = grid.grouped(weight) / scales[..., None]
         if not grid.floating:  # for which the cast rounds
             steps.round_()
@@ -86,7 +86,7 @@ class QuantizedWeight:
     @classmethod
     def imported(
         cls, name: str, kind: Grid, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None
-    ) -> "QuantizedWeight":
+    ) -> QuantizedWeight:
         """From a file's tensors, which show all of the grid but the `kind` of code.
 
         `groups` is each input's group. `codes` of a wider type than a byte are weights yet to be rounded.
@@ -108,12 +108,12 @@ class QuantizedWeight:
             codes = cls.nearest(codes.float(), grid, scales, zeros).codes
         return cls(grid, codes.contiguous(), scales, zeros, order)
 
-    def rows(self, rows: Tensor | slice) -> "QuantizedWeight":
+    def rows(self, rows: Tensor | slice) -> QuantizedWeight:
         rows = rows.to(self.codes.device) if isinstance(rows, Tensor) else rows
         zeros = None if self.zeros is None else self.zeros[rows]
         return QuantizedWeight(self.grid, self.codes[rows], self.scales[rows], zeros, self.order)
 
-    def columns(self, indices: Tensor) -> "QuantizedWeight":
+    def columns(self, indices: Tensor) -> QuantizedWeight:
         """Those of a per-channel or LPBQ matrix, at 8 bits, with codes as large as they go and so the finest steps."""
         indices = indices.to(self.codes.device)
         if self.grid.bits == 8:
@@ -122,12 +122,12 @@ class QuantizedWeight:
         codes = self.grid.grouped(self.codes) * multiples[..., None]
         return QuantizedWeight(Grid(8), codes.flatten(1)[:, indices].char(), steps)
 
-    def to(self, device: torch.device) -> "QuantizedWeight":
+    def to(self, device: torch.device) -> QuantizedWeight:
         zeros, order = (part if part is None else part.to(device) for part in (self.zeros, self.order))
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=zeros, order=order)
 
     @classmethod
-    def stacked(cls, parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+    def stacked(cls, parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
         """The rows of each part in turn, on the first one's grid."""
         zeros = [part.zeros for part in parts if part.zeros is not None]
         codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])

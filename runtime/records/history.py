@@ -47,7 +47,7 @@ class History:
     solved_again: str | None = None  # why weights that were already quantized could not be kept
     missed_target: str | None = None  # how --target-kl or --target-size was missed
 
-    def with_check(self, check: Check, max_kl: float) -> "History":
+    def with_check(self, check: Check, max_kl: float) -> History:
         checks = (*(earlier for earlier in self.checks if not check.replaces(earlier)), check)
         history = replace(self, checks=checks)
         return replace(history, failed_limit=max_kl if history.failed_rows(max_kl) else None)

@@ -108,7 +108,7 @@ class Check:
         """Whether it holds that text to the limit, on that many tokens or on all that there are."""
         return any(row.on == subject and row.is_gated and row.covers(tokens) for row in self.all_rows())
 
-    def repeats(self, row: Row, earlier: "Check") -> bool:
+    def repeats(self, row: Row, earlier: Check) -> bool:
         """Whether this measures a row of `earlier` again. For a gated row, less text or fewer answers do not count."""
         if earlier.against is Against.FLOAT and self.against is not Against.FLOAT:
             return False
@@ -119,6 +119,6 @@ class Check:
             return False
         return self.gates(row.on, row.score.tokens)
 
-    def replaces(self, earlier: "Check") -> bool:
+    def replaces(self, earlier: Check) -> bool:
         """Whether this measures again all that `earlier` gated."""
         return all(self.repeats(row, earlier) for row in earlier.all_rows() if row.is_gated)

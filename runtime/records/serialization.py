@@ -4,11 +4,9 @@ import json
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from runtime.system.errors import Refusal
-
-R = TypeVar("R")
 
 
 @cache
@@ -22,7 +20,7 @@ def to_json(record: object) -> dict[str, Any]:
     return json.loads(json.dumps(asdict(record)))  # type: ignore[call-overload]
 
 
-def from_json(kind: type[R], content: dict[str, Any], path: Path | str = "A record") -> R:
+def from_json[R](kind: type[R], content: dict[str, Any], path: Path | str = "A record") -> R:
     """`path` is where the content was read, for the message."""
     from pydantic import ValidationError
 

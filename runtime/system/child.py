@@ -50,7 +50,7 @@ class Child:
     def result(self) -> Any:
         try:
             value = pickle.load(self.replies)
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             status = self.child.wait()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise HalfbyteError(f"The {self.name} library stopped ({cause}). {self.complaint()}") from None

@@ -5,7 +5,6 @@ for ever. Whatever calls a collective is one too, and is marked `@collective`.
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,12 +13,9 @@ from runtime.system.marks import collective
 from runtime.system.ranks import world
 from runtime.system.shares import own_share
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 
 @collective
-def broadcast(value: T) -> T:
+def broadcast[T](value: T) -> T:
     """The first rank's value, on every rank."""
     values = [value]
     if world() > 1:
@@ -28,7 +24,7 @@ def broadcast(value: T) -> T:
 
 
 @collective
-def all_gather(value: T) -> list[T]:
+def all_gather[T](value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * world()
     if world() > 1:
@@ -59,7 +55,7 @@ def all_reduce_gradients(parameters: Iterable[torch.Tensor]) -> None:
 
 
 @collective
-def parallel_map(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+def parallel_map[T, U](function: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """`map`, with each item computed on one rank. So `function` must not be a collective."""
     listed = list(items)
     shares = all_gather([function(item) for item in own_share(listed)])

@@ -5,14 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from runtime.system.privacy import printable
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -71,7 +68,7 @@ def note(text: str) -> None:
         current.console.print(printable(text), markup=False, highlight=False, soft_wrap=True)
 
 
-def track(items: Iterable[T]) -> Iterator[T]:
+def track[T](items: Iterable[T]) -> Iterator[T]:
     """Move the current stage's bar as the items are used."""
     bar, listed = _bar.get(), list(items)
     for done, item in enumerate(listed):

@@ -1,16 +1,12 @@
 """How samples are dealt out among the ranks, so that an algorithm need not know its own. Nothing here communicates."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
 from runtime.system.ranks import rank, world
 
-Items = TypeVar("Items", Tensor, list)
 
-
-def own_share(items: Items) -> Items:
+def own_share[Items: (Tensor, list)](items: Items) -> Items:
     """This rank's. They are dealt out in turn."""
     return items[rank() :: world()]
 

@@ -65,7 +65,7 @@ class Tokenizer:
     def can_chat(self) -> bool:
         return bool(self.backend.chat_template)
 
-    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+    def has_vocabulary_of(self, other: Tokenizer) -> bool:
         """Two models that are compared get the same ids, which must stand for the same tokens."""
         return self.backend.get_vocab() == other.backend.get_vocab()
 
