@@ -81,7 +81,7 @@ class Recipe:
         (), DATA, "those that the app serves, as in de,es,zh: calibrated on, checked and gated", metavar="CODE"
     )
     calibration_data: str | None = option(
-        None, DATA, "a file of text, records or chats (default: the model writes its own)"
+        None, DATA, "a file of text, records or chats (default: built-in texts, and the model's own)"
     )
     calibration_prompt: str | None = option(None, DATA, "calibration text, given on the command line")
     calibration_tasks: tuple[str, ...] = option((), DATA, "lm-eval tasks whose training text is used")

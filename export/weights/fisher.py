@@ -83,7 +83,7 @@ def loss_gradient(decoder: Decoder, x: Tensor, uniforms: Tensor) -> Tensor:
 
 def teams(block: Block) -> dict[str, list[Linear]]:
     """The layers that share their inputs, and so are rounded as one matrix: each branch's readers, and its writer."""
-    found = {}
+    found: dict[str, list[Linear]] = {}
     for branch in block.branches:
         found |= {f"{branch.name}.readers": branch.mixer.readers, f"{branch.name}.writer": [branch.mixer.writer]}
     return found

@@ -163,9 +163,8 @@ class BlockFit:
             for grid in dict.fromkeys(grids):
                 members = [at for at, own in enumerate(grids) if own == grid]
                 chosen = torch.cat([places[at] for at in members])
-                whole = hessian is None or len(members) == len(layers)
                 parts = {layers[at]: spans[at] for at in members}
-                yield Stack(parts, grid, hessian if whole else hessian[chosen[:, None], chosen])
+                yield Stack(parts, grid, None if hessian is None else hessian[chosen[:, None], chosen])
 
     @collective
     def round(self, team: str, layers: list[Linear], columns: Feedback) -> None:

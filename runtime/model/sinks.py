@@ -71,7 +71,7 @@ class Descent(nn.Module):
         self.gain, self.out = Tap(Role.FRACTION) if carries else None, Tap()
 
     def forward(self, x: Tensor, h: Tensor, gain: TokenGain) -> Tensor:
-        gain.value = h if self.gain is None else self.gain(gain.value * h)
+        gain.value = h if self.gain is None or gain.value is None else self.gain(gain.value * h)
         return self.out(x * h)
 
 
