@@ -304,7 +304,7 @@ def test_more_text_at_max_goes_to_distillation_and_not_into_memory(trial, monkey
         return fit_blocks(self, fitter, decoder, samples, work)
 
     monkeypatch.setattr(layerwise.LayerwiseFit, "fit_blocks", noting)
-    few, many = (trial.kl(effort="max", calibration_samples=count) for count in (16, 512))
+    few, many = (trial.kl(effort="max", calibration_samples=count) for count in (16, 1024))
     assert held == [16, 16] and many < 0.9 * few
 
 

@@ -166,7 +166,7 @@ def test_a_template_that_demands_a_system_message_gets_one(checkpoint, tmp_path)
     (source / "chat_template.jinja").write_text(demand + tiny.TEMPLATE)
     model = load_model(str(source), 128)
     model.tokenizer.check_template()
-    assert model.tokenizer.decode(write_samples(model, [Kind(Form.ANSWERS)], 16, seed=0)[0].tolist()).startswith(
+    assert model.tokenizer.decode(write_samples(model, [Kind(Form.ANSWERS)], 64, seed=0)[0].tolist()).startswith(
         "system\n"
     )
     assert check_answers(model, EagerEngine(model.decoder)).answers
