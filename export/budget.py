@@ -161,7 +161,7 @@ def solving_memory(decoder: Decoder, sizes: Sizes) -> list[float]:
     """For writing calibration text, fitting a block, reporting a stage's KL, and distilling."""
     dim, widest, tokens = decoder.config.dim, sizes.widest, sizes.fitted_tokens
     written_cache = HALF * sizes.entry * (sizes.sample_tokens + HELD_OUT * sizes.sample_length)
-    writing = writer_bytes(decoder) + min(CACHE_BYTES, written_cache)
+    writing = writer_bytes(decoder) + min(CACHE_BYTES[decoder.device.type], written_cache)
     fitting: float = BLOCK_BYTES * sizes.block
     if tokens:
         fitting += FLOAT * (HESSIAN_COPIES * widest**2 + WIDEST_COPIES * widest * dim)

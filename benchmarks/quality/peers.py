@@ -26,7 +26,7 @@ def auto_round(model, tokenizer, samples, group_size, iterations):
         seqlen=samples.shape[1],
         iters=iterations,
         batch_size=8,
-        device_map="cpu",
+        device_map=0 if torch.cuda.is_available() else "cpu",
         low_cpu_mem_usage=False,
     )
     return tuner.quantize()[0]
@@ -93,7 +93,7 @@ def main():
 
     plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, tie_word_embeddings=False)
     solved = model.state_dict()
-    plain.load_state_dict({name: solved[name] for name in plain.state_dict()})
+    plain.load_state_dict({name: solved[name].cpu() for name in plain.state_dict()})
     plain.save_pretrained(args.out)
     tokenizer.save_pretrained(args.out)
     (args.out / "seconds.json").write_text(json.dumps(seconds))

@@ -17,14 +17,14 @@ from runtime.engines.pytorch.batch import write_batch
 from runtime.engines.pytorch.packed import pack
 from runtime.model import activations
 from runtime.model.decoder import Decoder
-from runtime.model.layers import DENSE_BYTES, dense_bytes, densify, slabs, weighted
+from runtime.model.layers import DENSE_BYTES, SLAB, dense_bytes, densify, slabs, weighted
 from runtime.model.model import Model, fork
 from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.system import collectives
 from runtime.system.marks import collective
 from runtime.system.shares import even_batches
 
-CACHE_BYTES = 2**31  # bounds the batch
+CACHE_BYTES = {"cpu": 2**31, "cuda": 2**33}  # bounds the batch
 GPU_BYTES, GROUP = 6e9, 64
 PACKING = 3.2  # how much smaller than bfloat16 such groups and an 8-bit embedding are
 
@@ -49,7 +49,7 @@ def fast_writer(decoder: Decoder) -> Decoder:
     if packs(decoder):
         for layer in weighted(writer).values():
             grid = Grid(8) if layer is writer.embed_tokens else Grid(4, math.gcd(layer.shape[1], GROUP))
-            parts = [rtn.solve(layer.matrix(rows), grid).to(CPU) for rows in slabs(layer.shape, decoder.device)]
+            parts = [rtn.solve(layer.matrix(rows), grid).to(CPU) for rows in slabs(layer.shape, SLAB["cuda"])]
             layer.quantize(QuantizedWeight.stacked(parts))
         pack(writer, decoder.device, dtype)
     elif copies(decoder):
@@ -87,4 +87,5 @@ def write_samples(model: Model, kinds: Sequence[Kind], length: int, seed: int) -
         return write_batch(writer, [script(row) for row in rows.tolist()], [1] * len(rows), length, choose)
 
     row_bytes = writer.state_size(length) * writer.norm.weight.itemsize
-    return torch.cat(collectives.parallel_map(write, even_batches(count, max(1, CACHE_BYTES // row_bytes))))
+    batches = even_batches(count, max(1, CACHE_BYTES[writer.device.type] // row_bytes))
+    return torch.cat(collectives.parallel_map(write, batches))

@@ -17,7 +17,7 @@ from export.quantize.stage_scores import StageScores
 from export.recipe.settings import QuantizeOptions
 from export.solvers import SOLVERS
 from export.transforms import Transformed
-from export.weights.data_free import as_if_solved, solve_data_free
+from export.weights.data_free import solve_data_free
 from export.weights.fitting import Fitting
 from export.weights.plan import Plan, base_plan, fitted_samples, rare_share
 from export.workspace.steps import Work
@@ -60,9 +60,6 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         "weights", solver, plan, rare_share(source, options), options.goal and (options.goal, options.grids)
     )
     scores = StageScores(model, probe, work)
-    if count and solver.effort.refined:
-        with stage("Bare solver, for comparison"):
-            scores.add(f"{solver.name} steps, nearest codes", as_if_solved(source, plan, SOLVERS[solver.name]))
     choices = transforms.Choices()
     if solver.effort.refined:
         with stage("Transforms"):

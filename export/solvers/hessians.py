@@ -5,11 +5,11 @@ A linear layer computes y = W x, with W [out, in]. If rounding leaves an error E
     mean |E x|^2 = tr(E H E^T),    where H = mean x x^T [in, in], over the calibration tokens.
 
 H is the Gram matrix of the inputs, and the field calls it the layer's Hessian. `moments` gathers it. The outputs have a
-Hessian too, [out, out], which `export.weights.fisher` gathers. Either one is prepared in three steps:
+Hessian too, [out, out], which `export.weights.fisher` gathers. Either one is prepared in two steps:
 
 1. `damped` adds to its diagonal, so that directions which the text never showed are not taken to be free.
-2. `pivot_order` chooses the order in which the input channels are rounded.
-3. `factor` takes the LDL decomposition in that order, with the triangle on top:
+2. `factor` takes the LDL decomposition in the order in which the channels are rounded, with the triangle on top.
+   Given no order, it has `pivoted_cholesky` choose one.
 
        H = (I + U) D (I + U)^T,    U strictly upper triangular, D diagonal.
 
@@ -35,9 +35,10 @@ from runtime.system.marks import collective
 NORM_CAP = 2
 MISS_CAP = 1.5  # the same for the targets of a fit, which makes that a robust regression
 CHUNK = 1024  # tokens that are converted to float32 at once
+STRIP = 512  # rows of a Gram matrix that are summed at once
 LEAST_DAMPING = 1e-3  # as a share of the mean diagonal
 RETRY_DAMPINGS = (0.01, 0.1, 1)
-# `pivot_order` takes at least this many pivots at once, and more where that would take over PIVOT_ROUNDS rounds.
+# `pivoted_cholesky` takes at least this many pivots at once, and more where that would take over PIVOT_ROUNDS rounds.
 PIVOTS = 64
 PIVOT_ROUNDS = 16
 
@@ -77,18 +78,27 @@ def moments(inputs: Tensor, misses: Tensor | None) -> tuple[Tensor, Tensor | Non
         miss_weights, _ = length_caps(misses, MISS_CAP)
         misses = misses * (token_weights * miss_weights)
     width = inputs.shape[1]
-    half = width // 2
     gram = torch.zeros(width, width, device=inputs.device)
     cross = None if misses is None else gram.new_zeros(misses.shape[1], width)
     for start in range(0, len(inputs), CHUNK):
         tokens = slice(start, start + CHUNK)
         x = (inputs[tokens] * token_weights[tokens]).T.contiguous()  # float32: in bfloat16 the sum would be indefinite
-        gram[:half] += linear(x[:half], x)
-        gram[half:, half:] += linear(x[half:], x[half:])
+        add_upper_gram(gram, x)
         if misses is not None and cross is not None:
             cross += linear(misses[tokens].T.contiguous(), x)
-    gram[half:, :half] = gram[:half, half:].T  # the matrix is symmetric, so this quarter was not computed
-    return collectives.all_reduce(gram), None if cross is None else collectives.all_reduce(cross)
+    return collectives.all_reduce(mirrored(gram)), None if cross is None else collectives.all_reduce(cross)
+
+
+def add_upper_gram(total: Tensor, x: Tensor) -> None:
+    """Adds x x^T, for x [channels, tokens]. That is symmetric, so most of what lies below the diagonal is left out."""
+    strip = min(STRIP, -(-len(x) // 2))
+    for start in range(0, len(x), strip):
+        total[start : start + strip, start:] += linear(x[start : start + strip], x[start:])
+
+
+def mirrored(upper: Tensor) -> Tensor:
+    """Makes a matrix symmetric in place, from its upper triangle."""
+    return upper.triu_().add_(upper.triu(1).T)
 
 
 def damped(hessian: Tensor, damping: float) -> Tensor:
@@ -107,42 +117,53 @@ def cholesky(hessian: Tensor) -> Tensor:
     raise HalfbyteError("A layer's activations are not finite on the calibration text, so it cannot be solved.")
 
 
-def pivot_order(hessian: Tensor) -> Tensor:
-    """An order for rounding that keeps the sum of the pivots, and so the loss, small.
+def pivoted_cholesky(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """The channels from last rounded to first, and the Cholesky factor of the Hessian with its channels in that order.
 
-    This is a pivoted Cholesky decomposition that takes the smallest pivots first, and builds the order from its end.
-    Nothing makes up for the last channel's error, so that place goes to the channel with the smallest diagonal. Taking
-    a channel leaves the Schur complement: the Hessian of what that channel cannot predict of the others. Its smallest
-    diagonal gets the place before, and so on. GPTQ's "act order" sorts by the first diagonal alone.
+    The order keeps the sum of the pivots, and so the loss, small, by taking the smallest pivots first. Nothing makes up
+    for the last channel's error, so that place goes to the channel with the smallest diagonal. Taking a channel leaves
+    the Schur complement: the Hessian of what that channel cannot predict of the others. Its smallest diagonal gets the
+    place before, and so on. GPTQ's "act order" sorts by the first diagonal alone.
+
+    Of each Schur complement, only the diagonal and the columns that are taken are computed (the left-looking form).
     """
-    remaining = torch.arange(len(hessian), device=hessian.device)
-    last_first = []
     size = max(PIVOTS, len(hessian) // PIVOT_ROUNDS)
-    while len(remaining) > size:
-        taken, rest = hessian.diagonal().argsort(stable=True).split([size, len(remaining) - size])
-        lower = cholesky(hessian[taken][:, taken])
-        predicted = torch.linalg.solve_triangular(lower, hessian[taken][:, rest], upper=False)  # [taken, rest]
-        hessian = hessian[rest[:, None], rest]
-        hessian -= linear(predicted.T.contiguous(), predicted.T)  # the Schur complement
-        last_first.append(remaining[taken])
-        remaining = remaining[rest]
-    last_first.append(remaining[hessian.diagonal().argsort(stable=True)])
-    return torch.cat(last_first).flip(0)
+    backward = torch.arange(len(hessian), device=hessian.device)
+    lower, diagonal = torch.zeros_like(hessian), hessian.diagonal().clone()  # both in the channels' own order
+    for start in range(0, len(hessian), size):
+        backward[start:] = remaining = backward[start:][diagonal[backward[start:]].argsort(stable=True)]
+        taken, rest = remaining[:size], remaining[size:]
+        columns = hessian[taken][:, remaining]  # [taken, remaining]
+        if start:
+            earlier = lower[:, :start].index_select(0, remaining)
+            columns -= linear(earlier[:size], earlier)
+        corner = cholesky(columns[:, :size])
+        below = torch.linalg.solve_triangular(corner, columns[:, size:], upper=False).T  # [rest, taken]
+        lower[remaining, start : start + size] = torch.cat([corner, below])
+        diagonal[rest] -= below.square().sum(1)
+    return backward, lower.index_select(0, backward)
 
 
-def factor(hessian: Tensor, order: Tensor, band: int = 1, invert: bool = False) -> Feedback:
-    """The factors of H = (I + U) D (I + U)^T, with the channels in `order`.
+def reordered(square: Tensor, order: Tensor) -> Tensor:
+    """`square[order][:, order]`, by the quickest route."""
+    return square.index_select(0, order).gather(1, order.expand(len(order), -1))
+
+
+def factor(hessian: Tensor, order: Tensor | None = None, band: int = 1, invert: bool = False) -> Feedback:
+    """The factors of H = (I + U) D (I + U)^T, with the channels in `order`, or else in that of `pivoted_cholesky`.
 
     With a `band` above 1 this is the block LDL decomposition: D has blocks of that size on its diagonal, and U is zero
     there.
     """
     # The Cholesky factor of the reversed matrix, reversed again, is the upper triangular R for which H = R R^T.
     # With P for the diagonal blocks of R, I + U is R P^-1 and D is P P^T.
-    backward = order.flip(0)
-    lower, inverse = cholesky(hessian[backward[:, None], backward]), None
-    if invert:
-        own = backward.argsort()
-        inverse = torch.cholesky_inverse(lower)[own[:, None], own]
+    if order is None:
+        backward, lower = pivoted_cholesky(hessian)
+    else:
+        backward = order.flip(0)
+        lower = cholesky(reordered(hessian, backward))
+    order = backward.flip(0)
+    inverse = reordered(torch.cholesky_inverse(lower), backward.argsort()) if invert else None
     upper = lower.flip(0, 1)
     del lower
     pivots = upper.diagonal().square()

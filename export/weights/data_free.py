@@ -12,7 +12,7 @@ from export.weights.plan import EMBEDDING, HEAD, Plan
 from export.weights.snapshots import Snapshot, restore, snapshot
 from export.workspace.steps import Work
 from runtime.model.decoder import Decoder
-from runtime.model.layers import ALL, Weighted, weighted
+from runtime.model.layers import Weighted, weighted
 from runtime.model.model import fork
 from runtime.quantized.bands import bands
 from runtime.quantized.weights import Grid, QuantizedWeight
@@ -53,16 +53,4 @@ def solve_data_free(exact: Transformed, plan: Plan, solver: Solver, work: Work) 
     for index, block in track(enumerate(decoder.blocks)):
         restore(block, work.keep(f"block-{index}", partial(solve_block, index)))
     restore(decoder.lm_head, work.keep("head", partial(solve_tall, decoder.lm_head, exact.head, plan[HEAD], solver)))
-    return decoder
-
-
-def as_if_solved(source: Decoder, plan: Plan, solver: Solver) -> Decoder:
-    """A decoder that solves each matrix when it needs it, and keeps none. It suits a single pass."""
-
-    def rounded(layer: Weighted, grid: Grid, rows: Tensor | slice = ALL) -> Tensor:
-        return solver(layer.matrix(rows), grid).dequantize()
-
-    decoder, originals = fork(source), weighted(source)
-    for name, layer in weighted(decoder).items():
-        layer.compute(partial(rounded, originals[name], plan[name]))
     return decoder

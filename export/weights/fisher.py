@@ -30,6 +30,7 @@ import torch
 from torch import Tensor
 
 from export.precision import BATCH_TOKENS, batched, fast_layers
+from export.solvers.hessians import add_upper_gram, mirrored
 from export.transforms import Transformed
 from export.workspace.steps import Work
 from runtime.model.block import Block
@@ -46,7 +47,6 @@ from runtime.system.shares import own_share
 LOGIT_ROWS = 128  # tokens whose logits are held at once
 SIGN_PATTERNS = 2**16
 WIDEST = 2048  # rows that share one Hessian, whose cost grows as their square
-STRIP = 512  # rows of it that are summed at once
 TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times its sample's mean
 
 OutputHessians = dict[str, Tensor]  # of one block, by "TEAM.GROUP"
@@ -130,15 +130,8 @@ def backward(
                     joined = torch.cat([rows[layer][:, span] for layer, span in zip(team, spans, strict=True)], 1)
                     if (key := f"{name}.{index}") not in sums:
                         sums[key] = inputs.new_zeros(joined.shape[1], joined.shape[1])
-                    add_upper_gram(sums[key], joined)
-    return {key: upper.triu() + upper.triu(1).T for key, upper in sums.items()}, torch.cat(earlier)
-
-
-def add_upper_gram(total: Tensor, rows: Tensor) -> None:
-    """Adds rows^T rows, which is symmetric, so most of what lies below the diagonal is left out."""
-    columns = rows.T.contiguous()
-    for start in range(0, len(columns), STRIP):
-        total[start : start + STRIP, start:] += columns[start : start + STRIP] @ columns[start:].T
+                    add_upper_gram(sums[key], joined.T.contiguous())
+    return {key: mirrored(upper) for key, upper in sums.items()}, torch.cat(earlier)
 
 
 @collective

@@ -10,7 +10,7 @@ from torch import Tensor
 from export.precision import batched
 from export.recipe.settings import SolverOptions
 from export.solvers import SOLVERS
-from export.solvers.hessians import Feedback, cholesky, damped, factor, moments, pivot_order
+from export.solvers.hessians import Feedback, cholesky, damped, factor, moments
 from export.solvers.rounding import compensate
 from export.weights.fisher import OutputHessians, height, row_groups
 from export.weights.plan import Plan
@@ -68,7 +68,7 @@ class LayerFitter:
         fit = None if cross is None else torch.cholesky_solve(cross.T, cholesky(damped(gram, RIDGE * self.scarcity)))
         del cross, misses
         gram = damped(gram, rounding.damping)
-        order = pivot_order(gram) if rounding.act_order else torch.arange(len(gram), device=gram.device)
+        order = None if rounding.act_order else torch.arange(len(gram), device=gram.device)
         return factor(gram, order, invert=self.unclips and len(gram) <= WIDEST_INVERSE), fit
 
     def round(self, matrix: Tensor, grid: Grid, columns: Feedback, output_hessian: Tensor | None) -> Rounded:

@@ -13,6 +13,8 @@ from runtime.quantized.weights import Grid, QuantizedWeight
 ALL = slice(None)
 DENSE_BYTES = 2**30  # a copy of the weights that saves time is made only up to this size
 SLAB = {"cpu": 2**22, "cuda": 2**26}  # weights converted at once: what a CPU's cache holds, or 256 MB of a GPU
+# With few tokens, converting takes longer than multiplying, unless the slab stays in one core's own cache.
+FEW_TOKENS, SMALL_SLAB = 16, 2**18
 
 
 class Weighted(nn.Module):
@@ -62,8 +64,9 @@ class Weighted(nn.Module):
         return self.weight[rows.to(self.weight.device) if isinstance(rows, Tensor) else rows].to(device).to(dtype)
 
 
-def slabs(shape: Sequence[int], device: torch.device) -> list[slice]:
-    count = max(1, SLAB[device.type] // shape[1])
+def slabs(shape: Sequence[int], size: int) -> list[slice]:
+    """The rows of a matrix, about `size` weights at a time."""
+    count = max(1, size // shape[1])
     return [slice(start, start + count) for start in range(0, shape[0], count)]
 
 
@@ -85,8 +88,11 @@ class Linear(Weighted):
         x, bias = per_token(x) if self.dynamic else x, self.bias
         if self.at_hand or (torch.is_grad_enabled() and self.computed):
             return self.out(linear(x, self.matrix(), bias))
+        few = x.is_cpu and x.shape[:-1].numel() <= FEW_TOKENS
+        product = F.linear if few else linear  # oneDNN would lay each slab out again
         parts = [
-            linear(x, self.matrix(rows), None if bias is None else bias[rows]) for rows in slabs(self.shape, x.device)
+            product(x, self.matrix(rows), None if bias is None else bias[rows])
+            for rows in slabs(self.shape, SMALL_SLAB if few else SLAB[x.device.type])
         ]
         return self.out(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from export.solvers import SOLVERS, gptq, hqq, rtn
-from export.solvers.hessians import damped, factor, moments, pivot_order
+from export.solvers.hessians import STRIP, add_upper_gram, damped, factor, mirrored, moments
 from export.solvers.rounding import compensate
 from runtime.quantized.weights import Grid, QuantizedWeight, lpbq_parts
 
@@ -150,7 +150,7 @@ def test_unclipping_one_weight_is_the_cheapest_move_that_brings_it_in(seed, row,
 
 def test_unclipping_lowers_the_loss_of_compensated_rounding():
     weight, hessian = normal(64, 256) * normal(64, 256, seed=3).mul(0.3).exp(), correlated(256, 1)
-    columns = factor(hessian, pivot_order(hessian), invert=True)
+    columns = factor(hessian, invert=True)
     start = hqq.solve(weight, Grid(4), columns.costs)
 
     def loss(matrix, steps):
@@ -190,7 +190,7 @@ def test_two_sided_compensation_is_gptq_on_the_kronecker_product():
 
 def test_each_refinement_lowers_the_loss_and_predicts_it():
     weight, inputs, outputs = normal(100, 150), correlated(150, 1), correlated(100, 5)
-    start, columns = rtn.solve(weight, Grid(4)), factor(inputs, pivot_order(inputs))
+    start, columns = rtn.solve(weight, Grid(4)), factor(inputs)
     rows = factor(outputs, outputs.diagonal().argsort(descending=True), band=7)
     both, wanted = compensate(weight, start, columns, rows, 32)
     errors = [result.dequantize() - weight for result in (start, compensate(weight, start, columns, None, 32)[0], both)]
@@ -212,7 +212,25 @@ def test_the_pivot_order_beats_that_of_the_diagonal():
         result, _ = compensate(weight, rtn.solve(weight, Grid(8)), factor(hessian, order), None, 32)
         return (x @ (result.dequantize() - weight).T).square().sum()
 
-    assert loss(pivot_order(hessian)) < 0.9 * loss(hessian.diagonal().argsort(descending=True))
+    assert loss(None) < 0.9 * loss(hessian.diagonal().argsort(descending=True))
+
+
+@pytest.mark.parametrize("channels", [5, 64, 200])
+def test_choosing_the_order_while_factoring_gives_the_factors_of_that_order(channels):
+    hessian = correlated(channels, 1)
+    chosen = factor(hessian, invert=True)
+    given = factor(hessian.double(), chosen.order)
+    assert sorted(chosen.order.tolist()) == list(range(channels))
+    torch.testing.assert_close(chosen.costs.double(), given.costs, rtol=1e-2, atol=0)
+    torch.testing.assert_close(chosen.matrix.double(), given.matrix, rtol=0, atol=1e-2)
+    torch.testing.assert_close(chosen.inverse @ hessian, torch.eye(channels), rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("width", [1, 5, 2 * STRIP + 70])
+def test_the_mirrored_upper_triangle_is_the_gram_matrix(width):
+    x, total = normal(width, 9), torch.zeros(width, width)
+    add_upper_gram(total, x)
+    torch.testing.assert_close(mirrored(total), x @ x.T)
 
 
 def test_one_huge_token_swamps_neither_the_hessian_nor_the_fit():
@@ -229,5 +247,5 @@ def test_dead_channels_zero_rows_and_few_tokens_are_survived(tokens):
     x, weight = torch.cat([normal(tokens, 96), torch.zeros(2, 96)]), normal(8, 96)
     x[:, :40], weight[2] = 0, 0
     hessian = damped(moments(x, None)[0], 0)
-    result, _ = compensate(weight, rtn.solve(weight, Grid(4)), factor(hessian, pivot_order(hessian)), None, 32)
+    result, _ = compensate(weight, rtn.solve(weight, Grid(4)), factor(hessian), None, 32)
     assert (result.dequantize() - weight).norm() < 0.3 * weight.norm()

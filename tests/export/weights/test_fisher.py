@@ -1,4 +1,3 @@
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,10 +25,3 @@ def test_a_teams_groups_hold_each_row_once_and_in_order(heights):
         assert [row for spans in groups for row in range(height)[spans[index]]] == list(range(height))
     if min(heights) >= 16:
         assert max(sum(map(fisher.height, spans)) for spans in groups) <= fisher.WIDEST + len(heights)
-
-
-@pytest.mark.parametrize("width", [5, fisher.STRIP + 70])
-def test_the_upper_triangle_is_that_of_the_gram_matrix(width):
-    rows, total = torch.randn(9, width, generator=torch.Generator().manual_seed(0)), torch.zeros(width, width)
-    fisher.add_upper_gram(total, rows)
-    torch.testing.assert_close(total.triu(), (rows.T @ rows).triu())
