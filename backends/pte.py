@@ -124,7 +124,8 @@ class File:
         """Each constant becomes a method that returns it."""
         for name, value in constants.items():
             method = Method(name, self)
-            method.finish([], [method.scalar(item) for item in (value if isinstance(value, list) else [value])])
+            items = value if isinstance(value, list) else [value]
+            method.finish([], [method.constant(x) if isinstance(x, np.ndarray) else method.scalar(x) for x in items])
         data, none = [schema.BackendDelegateInlineData(blob) for blob in self.blobs], schema.SubsegmentOffsets(0, [])
         buffers = [schema.Buffer(buffer) for buffer in self.buffers]
         program = schema.Program(EXECUTORCH_SCHEMA_VERSION, self.plans, buffers, data, [], none)

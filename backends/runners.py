@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from runtime.model.model import Model
 
-Constant = bool | int | float | list[int]
+Constant = bool | int | float | list[int] | np.ndarray
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Call:
     # If the model has a window, the call is repeated with some of the cache disturbed:
     tries_hidden: bool = False  # all that lies behind the window, which must change nothing
     tries_oldest: bool = False  # the oldest slot within it, which must change the logits
+    method: str | None = None  # the one that must answer, where the engine would not choose it
 
     @property
     def compared(self) -> range:

@@ -115,6 +115,10 @@ class Target(ABC):
         """None if its activations have no fixed ranges. `Backend.static_ranges` must say the same."""
         return None
 
+    def checks_trees(self, decoder: Decoder) -> bool:
+        """Whether its program can check a tree of drafts, and so has a use for the model's draft table."""
+        return False
+
     def remedies(self, decoder: Decoder) -> list[str]:
         """Its own options that would lower this quantized model's KL."""
         return []

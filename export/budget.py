@@ -21,6 +21,7 @@ from export.precision import fast_dtype
 from export.quantize.observers import READ_TOKENS
 from export.quantize.stage_scores import PROBE_TOKENS
 from export.recipe.settings import QuantizeOptions, Settings
+from export.weights.distillation import PASS_VALUES, batch_size
 from export.weights.fisher import height, row_groups, teams
 from export.weights.plan import Plan, fisher_samples, fitted_samples, weight_bytes
 from runtime.engines.engine import PIECE
@@ -48,7 +49,8 @@ BLOCK_BYTES = 10  # for each weight of the block being solved: its source, its t
 HESSIAN_COPIES = 4  # of the widest layer's: itself, its damped and its reordered form, and its factor
 WIDEST_COPIES = 6  # of that layer's matrix, while it is refitted and rounded
 STREAM_COPIES = 7  # of the samples' residual stream: two models', before and after a branch, and what the fit reads
-TRAINING_BYTES = 20  # for each distilled weight: its value, its gradient, Adam's two moments, and its rounded form
+TRAINING_BYTES = 20  # for each distilled weight: its value, its gradient, Adam's two moments, and its scaled form
+TRAINING_STREAMS = 20  # what a backward pass keeps of a block, in units of its residual stream
 
 # Disk.
 FAKE_BYTES = FLOAT + HALF  # for each weight of a fake checkpoint, which keeps the source beside it
@@ -168,7 +170,9 @@ def solving_memory(decoder: Decoder, sizes: Sizes) -> list[float]:
         fitting += FLOAT * tokens * (STREAM_COPIES * dim + widest)
         fitting += GRADIENT_SCORE_COPIES * FLOAT * sizes.heads * sizes.sample_length**2
     reporting = STAGE_SCORE_LOGITS * logit_bytes(decoder, PROBE_TOKENS)
-    distilling = TRAINING_BYTES * sizes.trained + FLOAT * sizes.table if sizes.trained else 0
+    batch = batch_size(int(sizes.sample_tokens) // sizes.sample_length) * sizes.sample_length
+    kept = TRAINING_STREAMS * min(PASS_VALUES[decoder.device.type], batch * decoder.config.n_layers * dim)
+    distilling = TRAINING_BYTES * sizes.trained + FLOAT * (sizes.table + kept) if sizes.trained else 0
     return [writing, fitting, reporting, distilling]
 
 
@@ -193,7 +197,7 @@ def disk_bytes(decoder: Decoder, sizes: Sizes, settings: Settings, solving: bool
     config, codes = decoder.config, sizes.multiplied + sizes.table  # a byte each, until they are packed
     goal, output = settings.quantize.goal, settings.output
     solutions = 1 if goal is None else 3 if goal.kl else 2  # promoted layers are solved again
-    steps: float = solutions * (codes + FLOAT * sizes.trained) if solving else 0
+    steps: float = solutions * codes if solving else 0
     steps += SAVED_STREAMS * FLOAT * sizes.fitted_tokens * config.dim
     if sizes.gradient_tokens:  # each block's inputs, and the Fisher information of each of its layers
         groups = [spans for block in decoder.blocks for team in teams(block).values() for spans in row_groups(team)]

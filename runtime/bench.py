@@ -114,6 +114,7 @@ def table(figures: dict[str, Any]) -> str:
         "first token   {first_token_seconds:10.3f} s\n"
         "prefill       {prefill_tokens_per_second:10.1f} tokens/s\n"
         "decode        {decode_tokens_per_second:10.1f} tokens/s, {overhead:.1%} of it outside the model\n"
+        "each call     {tokens_per_call:10.2f} tokens\n"
         f"peak memory   {figures['peak_memory_bytes'] / 1e6:10.0f} MB"
     ).format(**figures) + (f", and {gpu / 1e6:.0f} MB on the GPU" if gpu else "")
 

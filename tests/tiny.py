@@ -277,3 +277,8 @@ def as_meta(state, head_dim):
             name = name.replace(theirs, meta)
         converted[name] = tensor
     return converted
+
+
+def runner_result(process):
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout.splitlines()[-1])

@@ -27,16 +27,24 @@ class Site:
     prefix: str  # its path in the decoder
     node: fx.Node
     constants: dict[str, Tensor]  # shared by all methods
+    head: int | None = None  # if the node is built for each attention head apart, along its second axis
+
+    @property
+    def path(self) -> str:
+        """Within `root`, of the module whose code made the node."""
+        path, _ = list(self.node.meta["nn_module_stack"].values())[-1]
+        return path.removeprefix("root").lstrip(".")
 
     @property
     def name(self) -> str:
         """The module's path, then the node's name: what an error shows."""
-        path, _ = list(self.node.meta["nn_module_stack"].values())[-1]
-        return self.prefix + f"{path}.{self.node.name}".removeprefix("root").lstrip(".")
+        name = self.prefix + f"{self.path}.{self.node.name}".lstrip(".")
+        return name if self.head is None else f"{name}.head{self.head}"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.node.meta["val"].shape)
+        shape = tuple(self.node.meta["val"].shape)
+        return shape if self.head is None else (shape[0], 1, *shape[2:])
 
     def add(self, kind: str, inputs: list[Tensor], encoding: Quantization | str | None = None, **params: Any) -> Tensor:
         return self.graph.add(kind, self.name, inputs, self.shape, encoding, **params)

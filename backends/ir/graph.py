@@ -75,6 +75,10 @@ class Graph:
         self.ops.append(Op(kind, inputs, output, params, self.stage))
         return output
 
+    def find(self, name: str) -> Tensor | None:
+        """The result of an op that was added before."""
+        return next((op.output for op in self.ops if op.name == name), None)
+
     def prune(self) -> None:
         """Drop the ops that no output needs, such as the global rotary tables of a model whose layers are all local."""
         needed = {*self.outputs, *self.buffers.values()}

@@ -30,6 +30,7 @@ class QnnProgram(PteProgram):
     predicted_bytes: int | None = None
     context_sha256: tuple[str, ...] | None = None  # of each context as the compiler returned it
     traffic: dict[str, dict[str, int]]
+    cycles: dict[str, int] | None = None  # of each method, for a SoC whose compiler estimates them
 
     @property
     def required_soc(self) -> str:
@@ -43,6 +44,9 @@ class QnnProgram(PteProgram):
         if {"floor", "read_total"} <= decode.keys():
             read, floor = decode["read_total"] / 1e6, decode["floor"] / 1e6
             yield "Read per token", f"{read:.1f} MB (compiler estimate; the weights and the cache are {floor:.1f})"
+        if self.cycles:
+            each = ", ".join(f"{method} {count / 1e6:.2f}" for method, count in self.cycles.items())
+            yield "Million cycles", f"{each} (compiler estimate)"
         if len(self.shards) > 1:
             yield "Shards", f"{len(self.shards)} HTP contexts, of {', '.join(map(str, self.shards))} layers"
         yield "SoC", f"{self.soc} (HTP v{self.htp}); not run on a phone"
@@ -75,8 +79,9 @@ class Qnn(Backend):
 
     def engine(self, path: Path) -> Engine:
         from backends.qnn.host.engine import QnnEngine
+        from backends.qnn.host.further import Twins
 
-        return QnnEngine(path)
+        return QnnEngine(path, Twins.of_bundle(path.parent))
 
     def phone_libraries(self, program: Program, given: Path | None) -> Libraries:
         assert isinstance(program, QnnProgram)

@@ -1,22 +1,21 @@
 """Walks the traced parts over a quantized decoder, to build the methods that a stock runner calls."""
 
 from dataclasses import replace
+from typing import cast
 
-from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
+from backends.ir.blocks import attention_branch, positions_by_block
 from backends.ir.builder import Builder
 from backends.ir.graph import Graph, Op, Tensor
 from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
+from backends.qnn.heads import HEAD_VISITORS, ByHead, Heads
 from backends.qnn.methods import Methods
-from backends.qnn.parts import ByHead, layer, stem
+from backends.qnn.parts import layer, stem
 from backends.qnn.socs import Soc
 from backends.qnn.visitors import VISITORS, leading, padded
-from runtime.model.attention import AttentionConfig
 from runtime.model.decoder import Decoder
 from runtime.system.errors import Refusal
 
-# With all heads at once, more scores than this no longer fit the HTP's own memory, and the compiler spills them.
-BATCHED_SCORES = 640 * 1024
 # For these HTP generations, QNN 2.53 gets a MatMul wrong unless this number divides its rows.
 MATMUL_ROWS = {69: 8}
 
@@ -38,16 +37,9 @@ def takes_window_mask(decoder: Decoder) -> bool:
     return config.window is not None and (config.window < decoder.context or config.family.out_norms)
 
 
-def attends_by_head(config: AttentionConfig, count: int, context: int) -> bool:
-    """Whether a call of `count` tokens takes one query head at a time."""
-    return count > 1 and config.n_heads * count * context > BATCHED_SCORES
-
-
-def concat_graph(
-    decoder: Decoder, count: int, context: int, constants: dict[str, Tensor], by_head: bool | None = None
-) -> Graph:
-    """A method of Qualcomm's runner, for `count` new tokens. `by_head` overrules `attends_by_head`."""
-    builder, ends = Builder(VISITORS, constants), without_blocks(decoder)
+def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str, Tensor]) -> Graph:
+    """A method with the contract of Qualcomm's runner, for `count` new tokens."""
+    builder, ends = Builder(HEAD_VISITORS, constants), without_blocks(decoder)
     tokens, positions = (Tensor(name, (1, count), plain="int32") for name in ("tokens", "positions"))
     masks = ["mask", "window_mask"] if takes_window_mask(decoder) else ["mask"]
     request = [tokens, *(Tensor(name, (1, 1, count, context)) for name in masks), positions]
@@ -64,10 +56,9 @@ def concat_graph(
             past.append(Tensor(f"keys_{index}", (1, heads, dim, length)))
             past.append(Tensor(f"values_{index}", (1, heads, length, dim)))
             inputs = [*past[-2:], *inputs]
-            if attends_by_head(attention.config, count, context) if by_head is None else by_head:
-                block = with_attention_kernel(block, name, ByHead(attention.attend))
+            block = replaced(block, name, ByHead(attention))
         outputs, entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs, *gain]), 2 if found else 0
-        new += outputs[:entries]
+        new += [cast(Heads, each).stacked(builder.graph) for each in outputs[:entries]]
         x, *gain = outputs[entries:]
     logits = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, [*request, *past[0::2], *past[1::2]], [*logits, *new[0::2], *new[1::2]])

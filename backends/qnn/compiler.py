@@ -16,7 +16,9 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import optio
 
 from backends import pte
 from backends.ir.graph import Graph, Op, Tensor
+from backends.qnn.cycles import reading_estimates
 from backends.qnn.methods import Methods
+from backends.qnn.socs import find_soc
 from runtime.qnn.sdk import HTP_LIBRARY
 from runtime.system.errors import HalfbyteError
 
@@ -102,23 +104,27 @@ class Wrappers:
         return wrapper.GetOpWrapper()
 
 
-def options(soc: str, shared: bool, log_level: Any) -> bytes:
+def options(soc: str, shared: bool, **reporting: Any) -> bytes:
     htp = qc_schema.QnnExecuTorchHtpBackendOptions(
         performance_mode=qc_schema.QnnExecuTorchHtpPerformanceMode.kHtpBurst, use_weight_sharing=shared
     )
     backend = qc_schema.QnnExecuTorchBackendOptions(qc_schema.QnnExecuTorchBackendType.kHtpBackend, htp)
     chip = qc_schema._soc_info_table[qc_schema.QcomChipset[soc]]
     # With shared_buffer, the runtime registers a caller's RPC memory with the HTP. It still copies any other buffer.
-    return option_to_flatbuffer(qc_schema.QnnExecuTorchOptions(chip, backend, log_level=log_level, shared_buffer=True))
+    return option_to_flatbuffer(qc_schema.QnnExecuTorchOptions(chip, backend, shared_buffer=True, **reporting))
 
 
-def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool) -> str:
-    """Returns the SHA-256 of the context as the compiler gave it."""
-    manager = qnn.QnnManager(options(soc, shared, LogLevel.kLogLevelInfo))  # this level prints the DDR summary
-    if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
-        raise HalfbyteError(f"QNN could not start its HTP backend for {soc}.")
-    wrapped = [Wrappers(graph).ops for graph in graphs.values()]
-    context = manager.Compile(list(graphs), wrapped)
+def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool) -> tuple[str, dict[str, int]]:
+    """The SHA-256 of the context as the compiler gave it, and each graph's cycles, if the compiler estimates them."""
+    reporting = {"log_level": LogLevel.kLogLevelInfo}  # this level prints the DDR summary
+    if find_soc(soc).has_cycle_estimate:
+        reporting["profile_level"] = qc_schema.QnnExecuTorchProfileLevel.kProfileBasic
+    with reading_estimates() as estimates:
+        manager = qnn.QnnManager(options(soc, shared, **reporting))
+        if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
+            raise HalfbyteError(f"QNN could not start its HTP backend for {soc}.")
+        wrapped = [Wrappers(graph).ops for graph in graphs.values()]
+        context = manager.Compile(list(graphs), wrapped)
     if not len(context):
         for graph in graphs.values():
             for op, wrapper in zip(graph.ops, Wrappers(graph).ops, strict=True):
@@ -127,12 +133,13 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
         raise HalfbyteError(f"The HTP compiler accepted each op, but could not compile the graph for {soc}.")
     path.write_bytes(context)
     manager.Destroy()
-    return hashlib.sha256(context).hexdigest()
+    cycles = {name: count for name, count in zip(graphs, estimates, strict=True) if count}
+    return hashlib.sha256(context).hexdigest(), cycles
 
 
 def write_pte(path: Path, program: Methods, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:
     """`calls` has, for each method, each shard's ports and the file of its context."""
-    file, spec, read = pte.File(), options(soc, shared, LogLevel.kLogLevelError), cache(Path.read_bytes)
+    file, spec, read = pte.File(), options(soc, shared, log_level=LogLevel.kLogLevelError), cache(Path.read_bytes)
     for name, graph in program.graphs.items():
         method = pte.Method(name, file)
         ports = {port: method.tensor(port.dtype, port.shape, program.planned) for port in graph.inputs + graph.outputs}

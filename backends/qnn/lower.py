@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -10,10 +11,10 @@ from pathlib import Path
 
 from backends.ir.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
-from backends.qnn.contract import DECODE, PREFILL
+from backends.qnn.contract import DECODE, DRAFT_TABLE, FURTHER_SHAPES, PREFILL, Shape
 from backends.qnn.host.process import QnnProcess
 from backends.qnn.methods import Methods
-from backends.runners import text_runner_constants
+from backends.runners import Constant, text_runner_constants
 from runtime.engines.pte.text_runner import FORWARD
 from runtime.model.attention import Attention
 from runtime.model.model import Model
@@ -28,10 +29,17 @@ POSITIONAL_PORTS = ("positions", "start", "mask", "window_mask")
 class Compiled:
     qnn_version: str
     traffic: dict[str, dict[str, int]]  # for each method, the compiler's estimate of bytes moved in one call
+    cycles: dict[str, int]  # likewise, of the cycles that it takes; empty for most SoCs
     digests: list[str]  # the SHA-256 of each context, as the compiler returned it
 
 
-def build_program(model: Model, prefill: int, shards: list[range] | None = None, context: int | None = None) -> Methods:
+def build_program(
+    model: Model,
+    prefill: int,
+    shards: list[range] | None = None,
+    context: int | None = None,
+    further: Sequence[Shape] = (),
+) -> Methods:
     """For Qualcomm's runner, or, with a prefill of 1, for `TextLLMRunner`. The context is at most the decoder's."""
     decoder, config, context = model.decoder, model.decoder.config, context or model.decoder.context
     shards, shared = shards or [range(config.n_layers)], dict[str, Tensor]()
@@ -43,6 +51,7 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None,
         raise Refusal("Qualcomm's runner takes caches of one shape, and this model's differ. Use --kv-cache inplace.")
     widths = {DECODE: 1, PREFILL: prefill}
     graphs = {method: concat_graph(decoder, count, context, shared) for method, count in widths.items()}
+    graphs |= {shape.method: concat_graph(decoder, *shape, shared) for shape in further}
     logits, cache = (tensor.quantization for tensor in graphs[DECODE].outputs[:2])
     assert logits and cache
     special = {"bos_id": model.tokenizer.backend.bos_token_id, "eos_id": next(iter(model.tokenizer.stop_ids), None)}
@@ -62,7 +71,11 @@ def build_program(model: Model, prefill: int, shards: list[range] | None = None,
         **({"eos_ids": list(model.tokenizer.stop_ids)} if model.tokenizer.stop_ids else {}),
         **{name: token for name, token in special.items() if token is not None},
     }
-    return Methods(graphs, {f"get_{name}": value for name, value in constants.items()}, shards)
+    getters: dict[str, Constant] = {f"get_{name}": value for name, value in constants.items()}
+    if further:
+        getters[FURTHER_SHAPES] = [size for shape in further for size in shape]
+        getters |= {DRAFT_TABLE: model.drafts.rows} if model.drafts else {}
+    return Methods(graphs, getters, shards, further=tuple(further))
 
 
 def floor(graph: Graph) -> int:
@@ -106,7 +119,7 @@ class Compiler(QnnProcess):
         version, methods = self.version, list(program.graphs)
         traffic = {method: Counter(floor=floor(graph)) for method, graph in program.graphs.items()}
         calls: dict[str, list[tuple[Graph, Path]]] = {method: [] for method in methods}
-        digests = []
+        digests, cycles = [], Counter[str]()
         with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".contexts-") as folder:
             for stages, together in product(program.shards, [methods] if shared_weights else [[m] for m in methods]):
                 parts = {method: shard(program.graphs[method], stages) for method in together}
@@ -115,7 +128,9 @@ class Compiler(QnnProcess):
                 for data in (tensor.data for op in parts[together[0]].ops for tensor in op.inputs):
                     if data is not None and data.nbytes >= LARGE:  # the child has its own copy now
                         page_out(data.ctypes.data, data.nbytes)
-                digests.append(self.result())
+                digest, estimates = self.result()
+                digests.append(digest)
+                cycles.update(estimates)
                 self.call("runtime.system.heap:release_freed_memory")
                 for method, summary in zip(
                     parts, self.output()[seen:].split("DDR bandwidth summary")[1:], strict=False
@@ -125,7 +140,7 @@ class Compiler(QnnProcess):
                     calls[method].append((part.hollow(), context))
             hollow = replace(program, graphs={method: graph.hollow() for method, graph in program.graphs.items()})
             self.call("backends.qnn.compiler:write_pte", path.resolve(), hollow, calls, soc, shared_weights)
-        return Compiled(version, {method: dict(counts) for method, counts in traffic.items()}, digests)
+        return Compiled(version, {method: dict(counts) for method, counts in traffic.items()}, dict(cycles), digests)
 
 
 def compile_program(program: Methods, soc: str, path: Path, shared_weights: bool = False) -> Compiled:

@@ -1,8 +1,9 @@
 """Everything that goes into a QNN `.pte`, as plain data. Both of a bundle's files come from one of these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from backends.ir.graph import Graph, fingerprint
+from backends.qnn.contract import Shape
 from backends.runners import Constant
 
 
@@ -12,7 +13,14 @@ class Methods:
     constants: dict[str, Constant]
     shards: list[range]  # the layers in each HTP context
     planned: bool = False  # the file provides the memory of inputs and outputs; if not, the runner binds its own
+    further: tuple[Shape, ...] = ()  # those of the graphs that only our runner calls
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.graphs)
+
+    @property
+    def stock(self) -> Methods:
+        """Without the further graphs. Its constants still list them."""
+        further = {shape.method for shape in self.further}
+        return replace(self, graphs={name: x for name, x in self.graphs.items() if name not in further}, further=())

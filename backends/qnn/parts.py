@@ -6,27 +6,10 @@ import torch
 from torch import Tensor
 
 from backends.ir.blocks import attention_branch
-from runtime.model.attention import DotProductAttention
 from runtime.model.block import Block, BlockState
 from runtime.model.decoder import Decoder
 from runtime.model.positions import PositionInputs
 from runtime.model.sinks import TokenGain
-
-
-class ByHead(DotProductAttention):
-    """Attention one query head at a time. It computes the same, and its scores stay in the HTP's own memory."""
-
-    def __init__(self, attend: DotProductAttention) -> None:
-        super().__init__()
-        self._modules = attend._modules
-
-    def forward(self, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        group, heads = q.shape[1] // keys.shape[1], []
-        for shared in range(keys.shape[1]):
-            k, v = keys[:, shared : shared + 1], values[:, shared : shared + 1]
-            for at in range(shared * group, (shared + 1) * group):
-                heads.append(super().forward(q[:, at : at + 1], k, v, mask))
-        return torch.cat(heads, 1)
 
 
 class ConcatCache:

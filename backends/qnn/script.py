@@ -1,11 +1,13 @@
 """The calls with which a QNN program is verified."""
 
+from backends.qnn.contract import TREE_WIDTH, Shape
 from backends.qnn.host.engine import QnnEngine
 from backends.script import Call, Run, places, steps, trying_window
 from runtime.model.decoder import Decoder
 
 CONCAT_STEPS = 6  # in each part; a step is slow on the emulator, and fewer make its mean noisy
 INPLACE_STEPS = 12
+DECOYS = 4  # nodes of a tree that are off the text's path, and that it must not see
 
 
 def concat_script(decoder: Decoder, chunk: int) -> list[Call]:
@@ -27,6 +29,17 @@ def concat_script(decoder: Decoder, chunk: int) -> list[Call]:
     return [*calls, trying_window(last)]
 
 
+def further_script(shape: Shape) -> list[Call]:
+    """Up to the end of the method's own context. A tree's tokens leave room for decoys, and its second call reads the
+    entries that were kept of the first."""
+    part = f"{shape.method} at its context's end"
+    if shape.width > TREE_WIDTH:
+        return [Call(part, shape.past, shape.context, tries_hidden=True, method=shape.method)]
+    count = TREE_WIDTH - DECOYS
+    first = Call(part, shape.past - count, shape.past, method=shape.method)
+    return [first, Call(part, shape.past, shape.past + count, tries_hidden=True, method=shape.method)]
+
+
 def inplace_script(decoder: Decoder) -> list[Call]:
     """For QNN's one-token `forward`."""
     spans = places(decoder, INPLACE_STEPS)
@@ -36,4 +49,5 @@ def inplace_script(decoder: Decoder) -> list[Call]:
 
 def emulator_runs(decoder: Decoder, emulator: QnnEngine) -> list[Run]:
     calls = inplace_script(decoder) if emulator.chunk == 1 else concat_script(decoder, emulator.chunk)
+    calls += [call for shape in emulator.further.values() for call in further_script(shape)]
     return [Run(lambda: emulator, calls)]

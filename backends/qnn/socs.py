@@ -27,6 +27,11 @@ class Soc:
         """16 by 16 bits, which a 16-bit cache needs."""
         return self.htp >= 73
 
+    @property
+    def has_cycle_estimate(self) -> bool:
+        """From QNN 2.53's compiler. None of these is a phone's chip, but each has the HTP generation of one."""
+        return self.model in ("SA8255", "QCS9100", "SA8797", "SAR2230P")
+
 
 SOCS = (
     Soc("SM8350", 68, ("888", "888+")),

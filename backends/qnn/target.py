@@ -15,8 +15,10 @@ from torch import Tensor
 from backends.qnn import encodings
 from backends.qnn.backend import EMULATOR_PTE, QnnProgram
 from backends.qnn.build import for_chip, takes_window_mask
+from backends.qnn.contract import Shape, further_shapes
 from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost
 from backends.qnn.host.engine import QnnEngine
+from backends.qnn.host.further import Twins
 from backends.qnn.lower import Compiler, build_program
 from backends.qnn.methods import Methods
 from backends.qnn.probe import first_divergence
@@ -107,9 +109,17 @@ class QnnTarget(Target):
         """If so, the emulator cannot load the phone's file, and gets one of its own."""
         return self.soc.shares_weights and not self.inplace
 
+    def further_shapes(self, decoder: Decoder) -> list[Shape]:
+        """Without shared weights, each further method would hold them all again."""
+        return further_shapes(self.prefill_length(decoder), decoder.context) if self.shares_weights else []
+
+    def checks_trees(self, decoder: Decoder) -> bool:
+        return bool(self.further_shapes(decoder))
+
     def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost:
         files = 2 if verifies and self.shares_weights else 1
-        return lowering_cost(decoder, weight_bytes, self.prefill_length(decoder), self.shards, files, verifies)
+        prefill, further = self.prefill_length(decoder), len(self.further_shapes(decoder))
+        return lowering_cost(decoder, weight_bytes, prefill, self.shards, files, further, verifies)
 
     def chunk(self, context: int) -> int:
         length = 1 if self.inplace else self.prefill or min(128, context // 4)
@@ -130,7 +140,8 @@ class QnnTarget(Target):
 
     def build(self, model: Model) -> Methods:
         shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
-        return for_chip(build_program(model, self.prefill_length(model.decoder), shards), self.soc)
+        prefill, further = self.prefill_length(model.decoder), self.further_shapes(model.decoder)
+        return for_chip(build_program(model, prefill, shards, further=further), self.soc)
 
     def lower(self, model: Model, folder: Path, for_host: bool) -> QnnProgram:
         soc, context, prefill = self.soc, model.decoder.context, self.prefill_length(model.decoder)
@@ -143,7 +154,10 @@ class QnnTarget(Target):
             compilers = [stack.enter_context(Compiler()) for _ in range(at_once)]
             program = self.build(model)
             fingerprint, jobs = program.fingerprint, zip(cycle(compilers), files.items())
-            results = [pool.submit(by.compile, program, soc.model, path, share) for by, (path, share) in jobs]
+            results = [
+                pool.submit(by.compile, program if share else program.stock, soc.model, path, share)
+                for by, (path, share) in jobs
+            ]
             compiled, *_ = (result.result() for result in results)
         if for_host and not shared:  # the emulator can load the phone's own file
             shutil.copyfile(phone_file, host_file)
@@ -162,14 +176,15 @@ class QnnTarget(Target):
             predicted_bytes=round(size * (1 if shared else len(program.graphs))),
             context_sha256=tuple(compiled.digests),
             traffic=compiled.traffic,
+            cycles=compiled.cycles or None,
         )
 
     @contextmanager
     def trial(self, model: Model, folder: Path, program: Program) -> Iterator[Trial]:
         assert isinstance(program, QnnProgram)
-        with QnnEngine(folder / EMULATOR_PTE) as emulator:
+        with QnnEngine(folder / EMULATOR_PTE, Twins(lambda: model.decoder, program, folder / PHONE_PTE)) as emulator:
             compare = partial(emulator.compare, folder / PHONE_PTE, self.soc.model, program.context_sha256)
             yield Trial(emulator_runs(model.decoder, emulator), compare)
 
     def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:
-        return first_divergence(model, self.build(model), self.soc, tokens, calls)
+        return first_divergence(model, self.build(model).stock, self.soc, tokens, calls)

@@ -55,6 +55,14 @@ def leading(shape: Sequence[int]) -> np.ndarray:
     return np.array([[0, size, 1] for size in shape], np.int32)
 
 
+def sliced(graph: Graph, name: str, x: Tensor, axis: int, start: int, end: int) -> Tensor:
+    if end - start == x.shape[axis]:
+        return x
+    ranges, shape = leading(x.shape), list(x.shape)
+    ranges[axis], shape[axis] = (start, end, 1), end - start
+    return graph.add("StridedSlice", name, [x], shape, x.quantization, ranges=ranges)
+
+
 def padded(graph: Graph, name: str, x: Tensor, axis: int, count: int) -> Tensor:
     """`x` with `count` more entries at the end of an axis."""
     amounts, shape = np.zeros((len(x.shape), 2), np.uint32), list(x.shape)
@@ -116,7 +124,7 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
     # Looked up as [V, 1], QNN 2.53 gives every 32 tokens the scales of the first 32. So this table is flat.
     flat = rows(f"{site.name}.scales", scales)
     column = site.graph.add("Reshape", f"{site.name}.column", [flat], (*flat.shape, 1), scales.quantization)
-    return site.add("ElementWiseMultiply", [widened, column])
+    return multiply(site, widened, column)
 
 
 def select(site: Site, x: Tensor | Weight, dim: int, indices: Weight) -> Tensor | Weight:
@@ -147,12 +155,21 @@ def multiply(site: Site, *factors: Tensor) -> Tensor:
     """On narrow heads, QNN 2.53 may give a call's later tokens the rotary rows of its first. They get more channels."""
     has_heads = len(site.shape) == 4
     tokens, channels = site.shape[-2:]
+    if tokens > 1:  # a factor for each token is slow to broadcast, and several layers can read one tiled copy
+        factors = tuple(spread(site, x, x.shape, (*x.shape[:-1], channels)) for x in factors)
     if not has_heads or tokens == 1 or channels >= NARROWEST_HEAD:
         return site.add("ElementWiseMultiply", list(factors))
     missing = NARROWEST_HEAD - channels
     wider = [padded(site.graph, f"{site.name}.wider.{index}", x, -1, missing) for index, x in enumerate(factors)]
     product = site.graph.add("ElementWiseMultiply", f"{site.name}.all", wider, (*site.shape[:-1], NARROWEST_HEAD))
     return site.add("StridedSlice", [product], ranges=leading(site.shape))
+
+
+def magnitude(site: Site, x: Tensor) -> Tensor:
+    """A leaky ReLU whose slope is -1. For more than one token, QNN's own Abs takes as long as a whole layer."""
+    grid = Encoding.covering(-1.0, 0.0, 16)
+    slope = site.constant("minus_one", lambda label: constants.encoded(label, torch.tensor([-1.0]), grid))
+    return site.add("Prelu", [x, slope])
 
 
 def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
@@ -174,11 +191,7 @@ def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
 
 
 def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None) -> Tensor:
-    if x.shape == site.shape:
-        return x
-    ranges = leading(x.shape)
-    ranges[dim] = slice(start, end).indices(x.shape[dim])
-    return site.add("StridedSlice", [x], x.quantization, ranges=ranges)
+    return sliced(site.graph, site.name, x, dim, *slice(start, end).indices(x.shape[dim])[:2])
 
 
 def concatenate(site: Site, parts: list[Tensor], dim: int = 0) -> Tensor:
@@ -205,8 +218,7 @@ def spread(site: Site, x: Tensor, aligned: Sequence[int], shape: Sequence[int]) 
         if x.shape != target:
             params = {"multiples": (np.array(target) // x.shape).astype(np.uint32)} if kind == "Tile" else {}
             name = f"{x.name}.{'x'.join(map(str, target))}"
-            made = next((op.output for op in site.graph.ops if op.name == name), None)
-            x = made or site.graph.add(kind, name, [x], target, x.quantization or x.plain, **params)
+            x = site.graph.find(name) or site.graph.add(kind, name, [x], target, x.quantization or x.plain, **params)
     return x
 
 
@@ -247,7 +259,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.add.Tensor: arithmetic("ElementWiseAdd"),
     aten.mul.Tensor: multiply,
     aten.div.Tensor: arithmetic("ElementWiseDivide"),
-    aten.abs.default: arithmetic("ElementWiseAbs"),
+    aten.abs.default: magnitude,
     aten.maximum.default: arithmetic("ElementWiseMaximum"),
     aten.amax.default: greatest,
     aten.sigmoid.default: arithmetic("Sigmoid"),

@@ -40,6 +40,7 @@ OURS = {
     "seed-2": "--seed 2",
     "de-zh": "--languages de,zh",
     "max": "--effort max",
+    "max-4m-tokens": "--effort max --calibration_samples 16384",
     "head-8": "--seed 2 --head-bits 8",
     "head-4": "--head-bits 4",
     "blocks-32": "-G 32",

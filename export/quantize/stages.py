@@ -10,6 +10,7 @@ import torch
 from backends.target import Target
 from eval.data.documents import Document
 from export import transforms
+from export.calibration.drafts import draft_table
 from export.calibration.samples import Calibration, gather
 from export.quantize.activations import quantize_activations, widen_steps
 from export.quantize.promotion import Promoter
@@ -25,6 +26,7 @@ from runtime.checkpoint import layout
 from runtime.checkpoint.digests import digest
 from runtime.checkpoint.record import Rounding
 from runtime.model.decoder import Decoder
+from runtime.model.draft_table import DraftTable
 from runtime.model.layers import frozen, grids_of
 from runtime.model.model import Model
 from runtime.model.norm import RMSNorm
@@ -55,6 +57,12 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         stored = work.keep("calibration", lambda: vars(gather(model, options.calibration, documents, count)))
         calibration = Calibration(**stored)
 
+    drafts = None
+    if target and target.checks_trees(source):
+        with stage("Draft table"):
+            rows = work.keep("drafts", lambda: torch.from_numpy(draft_table(model, calibration.own).rows))
+            drafts = DraftTable(rows.numpy().copy())
+
     # With a goal, the target's activations and graphs also decide which layers are promoted.
     work = work.part(
         "weights", solver, plan, rare_share(source, options), options.goal and (options.goal, options.grids)
@@ -73,7 +81,7 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
             solved = Solved(solve_data_free(exact, plan, SOLVERS[solver.name], work))
             scores.add(f"transforms, then {solver.name}" if solver.effort.refined else solver.name, solved.decoder)
     round_gains_as_stored(solved.decoder)
-    quantized = replace(model, decoder=solved.decoder)
+    quantized = replace(model, decoder=solved.decoder, drafts=drafts)
 
     work = work.part("activations", target)
     scores = scores.continued(work)

@@ -6,8 +6,9 @@
     scale    [out, groups]              as the solver chose it; fixed, like the zero point
     stretch  [out, groups]              a factor on the scale, which starts at 1; trained
 
-Rounding has no slope, so the backward pass treats it as the identity. That is the straight-through estimator (Bengio
-et al., "Estimating or Propagating Gradients Through Stochastic Neurons", 2013).
+Rounding has no slope. `Trainable` treats it as the identity in the backward pass, which is the straight-through
+estimator (Bengio et al., "Estimating or Propagating Gradients Through Stochastic Neurons", 2013). `Relaxed` leaves it
+out, for each code until that is fixed.
 """
 
 from typing import Any
@@ -68,15 +69,36 @@ class Trainable(nn.Module):
         return StraightThrough.apply(self.latent, scales, self.zeros, self.dtype).flatten(1)
 
     @torch.no_grad()
-    def clamp_to_grid(self) -> None:
-        """After each update, so that every latent value rounds to a code that exists."""
-        self.latent.clamp_(self.grid.low - UNDER_HALF, self.grid.high + UNDER_HALF)
-
-    @torch.no_grad()
     def result(self) -> QuantizedWeight:
         codes = self.latent.round().flatten(1).to(torch.int8)
         scales = self.grid.snap(self.start.scales * self.stretch)
         return QuantizedWeight(self.grid, codes, scales, self.start.zeros)
+
+
+class Relaxed(Trainable):
+    """Its free codes are real numbers. If it `trains_codes`, all are free at first, and `fix_within` rounds them."""
+
+    def __init__(self, start: QuantizedWeight, dtype: torch.dtype, trains_codes: bool) -> None:
+        super().__init__(start, start.dequantize(), dtype)
+        self.latent = nn.Parameter(self.latent.detach().round_(), requires_grad=trains_codes)
+        self.free = torch.full_like(self.latent, trains_codes, dtype=torch.bool)
+
+    def forward(self) -> Tensor:
+        steps = self.latent if self.zeros is None else self.latent - self.zeros
+        return (steps * (self.start.scales * self.stretch)[..., None]).to(self.dtype).flatten(1)
+
+    @torch.no_grad()
+    def distances(self, stride: int) -> Tensor:
+        """From the grid, of every `stride`-th code. That of a fixed code is 0."""
+        latent = self.latent.flatten()[::stride].clamp(self.grid.low, self.grid.high)
+        return (latent - latent.round()).abs_().mul_(self.free.flatten()[::stride])
+
+    @torch.no_grad()
+    def fix_within(self, reach: Tensor) -> None:
+        """Fix the codes that are this near to the grid. Those fixed before are put back, since an update moves all."""
+        nearest = self.latent.clamp_(self.grid.low, self.grid.high).round()
+        self.free &= (self.latent - nearest).abs_() > reach
+        torch.where(self.free, self.latent, nearest, out=self.latent)
 
 
 def attach(layer: Weighted, trainable: Trainable) -> None:

@@ -36,7 +36,7 @@ from export.workspace.steps import Work
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.model.hooks import watching
-from runtime.model.layers import Linear, Weighted, densify, weighted
+from runtime.model.layers import SLAB, Linear, Weighted, densify, weighted
 from runtime.model.model import fork
 from runtime.model.positions import PositionInputs
 from runtime.system import collectives
@@ -44,7 +44,7 @@ from runtime.system.marks import collective
 from runtime.system.progress import track
 from runtime.system.shares import own_share
 
-LOGIT_ROWS = 128  # tokens whose logits are held at once
+LOGIT_ROWS = 128  # tokens whose logits are held at once, or more where a device's slab holds more
 SIGN_PATTERNS = 2**16
 WIDEST = 2048  # rows that share one Hessian, whose cost grows as their square
 TOKEN_CAP = 5  # no token's squared gradient counts for more than this many times its sample's mean
@@ -55,8 +55,9 @@ OutputHessians = dict[str, Tensor]  # of one block, by "TEAM.GROUP"
 def backpropagate(features: Tensor, head: Tensor, logit_gradient: Callable[[slice, Tensor], Tensor]) -> None:
     """Backward from the head's inputs, a few tokens at a time. `logit_gradient` takes them and their probabilities."""
     flat, parts = features.detach().flatten(0, 1).to(head.dtype), []
-    for start in range(0, len(flat), LOGIT_ROWS):
-        rows = slice(start, start + LOGIT_ROWS)
+    count = max(LOGIT_ROWS, SLAB[flat.device.type] // len(head))
+    for start in range(0, len(flat), count):
+        rows = slice(start, start + count)
         probabilities = (flat[rows] @ head.T).softmax(-1, torch.float32)
         parts.append(logit_gradient(rows, probabilities).to(head.dtype) @ head)
     features.backward(torch.cat(parts).view_as(features).to(features.dtype))

@@ -48,8 +48,7 @@ class Fitting:
     @collective
     def distilled(self, solution: Solution) -> Decoder:
         def train() -> Decoder:
-            samples, seed = self.calibration.samples, self.options.solver.seed
-            return distill(solution.decoder, self.model.decoder, solution.unrounded, samples, seed)
+            return distill(solution.decoder, self.model.decoder, self.calibration.samples, self.options.solver.seed)
 
         trained = fork(solution.decoder)
         restore(trained, self.work.keep("distilled", lambda: snapshot(train())))

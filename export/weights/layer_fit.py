@@ -40,7 +40,7 @@ class Streams(NamedTuple):
 
 class Rounded(NamedTuple):
     weight: QuantizedWeight
-    unrounded: Tensor | None  # the values that its codes round, if a later stage needs them
+    unrounded: Tensor | None  # the values that its codes round, if the solver tunes them
     losses: Tensor  # each row's share of the KL; 0 without an output Hessian
 
     def rows(self, span: slice) -> Rounded:
@@ -74,7 +74,7 @@ class LayerFitter:
     def round(self, matrix: Tensor, grid: Grid, columns: Feedback, output_hessian: Tensor | None) -> Rounded:
         """`output_hessian` is the Fisher information of the matrix's outputs."""
         options, solver = self.options, SOLVERS[self.options.name]
-        keeps_unrounded = solver.tune is not None or options.effort.distill
+        keeps_unrounded = solver.tune is not None
         costs = columns.costs / columns.costs.mean()
         weight, losses = solver(matrix, grid, costs), matrix.new_zeros(len(matrix))
         if not (options.effort.refined or solver.compensates):

@@ -62,7 +62,6 @@ class Solution:
     decoder: Decoder
     losses: dict[str, float] = field(default_factory=dict)  # its share of the KL, as the Hessians predict it
     probes: dict[str, Tensor] = field(default_factory=dict)  # a few of its float rows, for mixed precision
-    unrounded: dict[str, Tensor] = field(default_factory=dict)  # the values that its codes round, for distillation
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class LayerwiseFit:
         for index, block in enumerate(decoder.blocks):
             solved = work.load(f"block-{index}")
             restore(block, solved)
-            for table in ("losses", "probes", "unrounded"):
+            for table in ("losses", "probes"):
                 getattr(solution, table).update({f"layers.{index}.{name}": x for name, x in solved[table].items()})
         return solution
 
@@ -130,8 +129,7 @@ class LayerwiseFit:
             inputs = entering.quantized if self.options.autoround.quantized_inputs else entering.exact
             tune(block, fit.unrounded, inputs, streams.exact, positions, self.options.autoround)
             streams = Streams(streams.exact, batched(block, entering.quantized, positions))
-        kept = {fit.names[layer]: matrix for layer, matrix in fit.unrounded.items() if self.options.effort.distill}
-        return snapshot(block) | {"losses": fit.losses, "probes": probes, "unrounded": kept}, streams
+        return snapshot(block) | {"losses": fit.losses, "probes": probes}, streams
 
     @collective
     def fit_head(self, fitter: LayerFitter, decoder: Decoder, streams: Streams) -> Snapshot:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime import bundle, defaults
-from runtime.checkpoint import gptq, layout, record, whereabouts
+from runtime.checkpoint import drafts, gptq, layout, record, whereabouts
 from runtime.checkpoint.digests import weights_digest
 from runtime.checkpoint.hub import HubCheckpoint
 from runtime.checkpoint.meta import MetaCheckpoint
@@ -47,7 +47,8 @@ class Opened:
         if self.record:
             self.record.state_grids(decoder)
             self.record.apply(decoder, len(self.tokenizer))
-            return Model(decoder, self.tokenizer, self.record.history, source, self.origin_places(self.record))
+            table = drafts.read(self.files.folder, self.config.vocab_size) if self.files.folder else None
+            return Model(decoder, self.tokenizer, self.record.history, source, self.origin_places(self.record), table)
         commit = self.files.commit if isinstance(self.files, HubCheckpoint) else None
         origin = Origin(public_name(source), commit, weights_digest(decoder), not weights, weight_count(decoder))
         place = f"{origin.name}@{commit}" if commit else source

@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runtime.checkpoint import layout, record, whereabouts
+from runtime.checkpoint import drafts, layout, record, whereabouts
 from runtime.checkpoint.load import FLOAT_COPY
 from runtime.checkpoint.origin import load_origin
 from runtime.model.config import ModelConfig
@@ -57,6 +57,8 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
         parts, config["quantization_config"] = compressed.put_weights(weights, save_format)
         tensors |= parts
         record.write(folder, model)
+        if model.drafts:
+            drafts.write(folder, model.drafts)
         for place in model.origin_places[:1]:
             whereabouts.remember(model.history.origin, place)
     if "lm_head.weight" in tensors:  # safetensors refuses tensors that share memory, as a tied head does

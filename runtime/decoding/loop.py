@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from runtime.decoding import beams
-from runtime.decoding.drafts import Lookup
+from runtime.decoding.drafts import Lookup, NoDrafts
 from runtime.decoding.sampling import GREEDY, Sampling
+from runtime.decoding.tree_drafts import TreeDrafter
 from runtime.engines.engine import Engine
 from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Tokenizer
@@ -51,26 +52,30 @@ def generate(
         return
     # The turns of a chat share a seed, and must not share their random numbers.
     generator = torch.Generator().manual_seed(hash((decoding.sampling.seed, engine.position)))
-    lookup = Lookup(engine.held) if decoding.speculate and engine.draft_cost < 1 else None
-    draft: list[int] = []
+    drafter = choose_drafter(engine) if decoding.speculate else NoDrafts()
+    chosen = [decoding.sampling.choose(logits[0, :vocabulary], generator)]
     while True:
-        chosen = []
-        for row, guess in enumerate([*draft, None]):
-            chosen.append(token := decoding.sampling.choose(logits[row, :vocabulary], generator))
-            if token != guess or token in stops:
-                break
-        if wrong := len(draft) - row:
-            engine.rewind(engine.position - wrong)
         for token in chosen:
             if token in stops:
                 return
             yield token
-            if lookup:
-                lookup.append(token)
         if not (left := left - len(chosen)):
             return
-        draft = lookup.draft(min(left - 1, engine.longest_draft), engine.draft_cost) if lookup else []
-        logits = engine.feed([token, *draft])
+        tree = drafter.draft(token, engine.tree_width, left - 1)
+        logits, path, chosen = engine.try_tree(tree)[:, :vocabulary], [], []
+        node: int | None = 0
+        while node is not None:  # down the tree, for as long as it holds the token that is chosen
+            path.append(node)
+            chosen.append(decoding.sampling.choose(logits[node], generator))
+            node = None if chosen[-1] in stops else tree.child(node, chosen[-1])
+        engine.keep(tree, path)
+        drafter.review(logits, path)
+
+
+def choose_drafter(engine: Engine) -> TreeDrafter | Lookup | NoDrafts:
+    if engine.drafts:
+        return TreeDrafter(engine.drafts, engine.held)
+    return Lookup(engine.held, engine.draft_cost) if engine.draft_cost < 1 else NoDrafts()
 
 
 def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -22,6 +22,7 @@ class Timing:
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
     overhead: float  # the share of decoding that is spent outside the model
+    tokens_per_call: float  # of the model, while decoding; above 1 only with drafts
 
 
 def time_once(engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], count: int, decoding: Decoding) -> Timing:
@@ -32,10 +33,11 @@ def time_once(engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], count
     tokens = generate(engine, endless, prompt, count, decoding)
     began = time.perf_counter()
     first = next(tokens)
-    prefilled, inside = time.perf_counter(), engine.seconds
+    prefilled, inside, calls = time.perf_counter(), engine.seconds, engine.calls
     "".join(stream(endless, [first], tokens))
     prefill, decode = prefilled - began, time.perf_counter() - prefilled
-    return Timing(prefill, len(prompt) / prefill, (count - 1) / decode, 1 - (engine.seconds - inside) / decode)
+    overhead, calls = 1 - (engine.seconds - inside) / decode, engine.calls - calls
+    return Timing(prefill, len(prompt) / prefill, (count - 1) / decode, overhead, (count - 1) / calls)
 
 
 def median(timings: Sequence[Timing]) -> Timing:

@@ -4,11 +4,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from runtime.model.draft_table import DraftTable
 from runtime.system.errors import Refusal
 
 PIECE = 512  # tokens fed at once, which bounds the memory of logits and attention scores
@@ -20,6 +21,20 @@ Branches = Callable[[Sequence[int], Sequence[int]], Tensor]
 Script = Generator[int, int]
 
 
+class Tree(NamedTuple):
+    """Tokens to try at once. The first follows the text, and each other one follows its parent, an earlier one."""
+
+    tokens: list[int]
+    parents: list[int]  # -1 for the first
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> Tree:
+        return cls(list(tokens), list(range(-1, len(tokens) - 1)))
+
+    def child(self, parent: int, token: int) -> int | None:
+        return next((node for node, pair in enumerate(zip(*self, strict=True)) if pair == (token, parent)), None)
+
+
 class Engine(ABC):
     """Reads one sequence, piece by piece, and keeps its cache between the pieces."""
 
@@ -29,6 +44,9 @@ class Engine(ABC):
     label: str  # where it runs
     draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
     longest_draft: int = 15
+    drafts: DraftTable | None = None  # set if it checks a tree of drafts for about the cost of one token
+    method: str | None = None  # for verification: the one method of a program that calls must go to
+    calls: int = 0  # of `try_tree`, so far
     ranks: int = 1  # processes that each hold a part of the model, and must all make every call
     seconds: float = 0.0  # spent inside the model so far
 
@@ -55,6 +73,24 @@ class Engine(ABC):
     def rewind(self, position: int = 0) -> None:
         """Forget all but the first `position` tokens."""
         self.position, self.held = position, self.held[:position]
+
+    @property
+    def tree_width(self) -> int:
+        """How many nodes a tree may have at this position. Unless `drafts` is set, it must be a chain."""
+        return self.longest_draft + 1
+
+    def try_tree(self, tree: Tree) -> Tensor:
+        """The logits after each node. `keep` must come next."""
+        began = time.perf_counter()
+        logits = self.run_tree(tree)
+        self.seconds += time.perf_counter() - began
+        self.calls += 1
+        return logits
+
+    def keep(self, tree: Tree, path: Sequence[int]) -> None:
+        """Take these nodes of the tree that was tried, from its first down, as the next tokens of the text."""
+        self.position += len(path)
+        self.held += tuple(tree.tokens[node] for node in path)
 
     def seek(self, position: int, source: Engine) -> None:
         """Go back, or on, to a position in the text that `source` has read."""
@@ -106,6 +142,9 @@ class Engine(ABC):
 
     def run_last(self, tokens: Sequence[int]) -> Tensor:
         return self.run(tokens)[-1]
+
+    def run_tree(self, tree: Tree) -> Tensor:
+        return self.run(tree.tokens)
 
     def close(self) -> None:  # noqa: B027 - only engines with a process of their own have work to do
         pass

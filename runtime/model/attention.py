@@ -109,6 +109,9 @@ class Attention(Mixer):
     def split_heads(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:2], -1, self.config.head_dim).transpose(1, 2)  # [B, heads, N, D]
 
+    def join_heads(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).reshape(x.shape[0], x.shape[2], -1)  # [B, N, heads * D]
+
     def mix(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
         q = self.q_rope(self.q_norm(self.split_heads(self.q_proj(x))), positions.q_cos, positions.q_sin)
         k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x))), positions.k_cos, positions.k_sin)
@@ -117,7 +120,7 @@ class Attention(Mixer):
         keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)))
         if state is not None:
             keys, values = cast(Extendable, state).extend(keys, values)
-        return self.attend(q, keys, values, positions.mask).transpose(1, 2).reshape(*x.shape[:2], -1)
+        return self.join_heads(self.attend(q, keys, values, positions.mask))
 
     def settings(self) -> list[object]:
         return [self.config.n_heads, self.config.window, self.config.rope.dims]

@@ -9,6 +9,7 @@ from torch import nn
 from runtime.model import activations
 from runtime.model.config import ModelConfig
 from runtime.model.decoder import Decoder
+from runtime.model.draft_table import DraftTable
 from runtime.model.layers import place, quantized_weights
 from runtime.quantized.taps import encodings
 from runtime.records.history import History
@@ -25,6 +26,7 @@ class Model:
     # These two are places on this machine, and are never saved.
     source: Source | None = None  # what it was loaded from
     origin_places: tuple[Source, ...] = ()  # where `history.origin` may be
+    drafts: DraftTable | None = None  # only guesses come from it, so it can change no result
 
     @property
     def is_quantized(self) -> bool:

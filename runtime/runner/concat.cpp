@@ -1,8 +1,10 @@
 // The contract of Qualcomm's stock runner, which backends/qnn/contract.py states. The caller keeps the cache.
 
 #include <cstring>
+#include <list>
 #include <numeric>
 
+#include "drafter.h"
 #include "engine.h"
 
 namespace halfbyte {
@@ -10,32 +12,36 @@ namespace {
 
 constexpr char PREFILL[] = "prefill_forward", DECODE[] = "kv_forward";
 constexpr uint16_t ATTEND = 65535;
+constexpr int TREE_WIDTH = 16;
 
-// One layer's keys or values, as [rows, past, entry]. Both methods are bound to these same bytes.
+// One layer's keys or values, as [rows, past, entry]. Every method is bound to these same bytes.
 struct Cache {
   size_t rows, entry;  // keys [1, K, D, past] have K * D rows; values [1, K, past, D] have K. An entry is in bytes
   std::vector<uint8_t> bytes;
 
-  // Moves the rows apart, last first, so that none is overwritten before it has moved.
-  void widen(size_t from, size_t to) {
-    for (size_t row = rows; row--;) {
-      uint8_t* moved = &bytes[row * to * entry];
-      memmove(moved, &bytes[row * from * entry], from * entry);
-      memset(moved + from * entry, 0, (to - from) * entry);
+  // Moves the first `filled` entries of each row, in the order that overwrites none before it has moved.
+  void lay_out(size_t from, size_t to, size_t filled) {
+    for (size_t step = 0; step < rows; ++step) {
+      const size_t row = to > from ? rows - 1 - step : step;
+      memmove(&bytes[row * to * entry], &bytes[row * from * entry], filled * entry);
     }
   }
 
-  // Copies `count` of the `width` entries in each row of a method's output.
-  void write(size_t past, size_t position, const uint8_t* fresh, size_t width, size_t count) {
+  // Copies these of the `width` entries in each row of a method's output.
+  void write(size_t past, size_t position, const uint8_t* fresh, size_t width, const std::vector<int>& nodes) {
+    const bool in_a_run = size_t(nodes.back()) + 1 == nodes.size();
+    const size_t copies = in_a_run ? 1 : nodes.size(), size = nodes.size() / copies * entry;
     for (size_t row = 0; row < rows; ++row) {
-      memcpy(bytes.data() + (row * past + position) * entry, fresh + row * width * entry, count * entry);
+      for (size_t at = 0; at < copies; ++at) {
+        memcpy(&bytes[(row * past + position + at) * entry], fresh + (row * width + nodes[at]) * entry, size);
+      }
     }
   }
 };
 
 // A method, with the inputs that change from call to call.
 struct Pass {
-  Pass(Program& program, const char* name) : method(program, name) {
+  Pass(Program& program, const std::string& name) : method(program, name) {
     window = program.constant("get_sliding_window").value_or(0);
     const size_t masks = window ? 2 : 1;
     first_cache = masks + 2;
@@ -57,21 +63,23 @@ struct Pass {
     method.bind(masks + 1, positions.data());
   }
 
-  std::vector<EValue> run(const int64_t* ids, int count, int start) {
-    std::fill(std::copy_n(ids, count, tokens.begin()), tokens.end(), 0);
-    std::iota(positions.begin(), positions.end(), start);
+  std::vector<EValue> run(const Tree& tree, int start) {
+    std::fill(std::copy(tree.tokens.begin(), tree.tokens.end(), tokens.begin()), tokens.end(), 0);
+    std::vector<int> parents = tree.parents;
+    while (int(parents.size()) < width) parents.push_back(parents.size() - 1);  // the padding follows the last token
+    for (int row = 0; row < width; ++row) positions[row] = row ? positions[parents[row]] + 1 : start;
     std::fill(mask.begin(), mask.end(), 0);
-    reveal(mask.data(), start, context);
-    if (window) reveal(&mask[width * context], start, window);
+    reveal(mask.data(), parents, start, context);
+    if (window) reveal(&mask[width * context], parents, start, window);
     return method.run();
   }
 
-  // Lets each new token see itself and the `span - 1` positions before it.
-  void reveal(uint16_t* rows, int start, int span) const {
-    for (int row = 0; row < width; ++row) {
-      for (int seen = std::max(0, start + row + 1 - span); seen <= start + row; ++seen) {
-        rows[row * context + (seen < start ? seen : past + seen - start)] = ATTEND;
-      }
+  // Lets each new token see the last `span` positions of its own text: the past, those above it, and itself.
+  void reveal(uint16_t* rows, const std::vector<int>& parents, int start, int span) const {
+    for (int row = 0; row < width; ++row, rows += context) {
+      const int oldest = std::max(0, positions[row] + 1 - span);
+      std::fill(rows + std::min(oldest, start), rows + start, ATTEND);
+      for (int node = row; node >= 0 && positions[node] >= oldest; node = parents[node]) rows[past + node] = ATTEND;
     }
   }
 
@@ -82,48 +90,102 @@ struct Pass {
   std::vector<uint16_t> mask;  // [1 or 2, N, C]
 };
 
+Drafter open_drafter(Program& program) {
+  if (!program.has("get_draft_table")) return {nullptr, 0};
+  const auto table = program.value("get_draft_table").toTensor();
+  return {static_cast<const Drafter::Row*>(table.const_data_ptr()), table.nbytes() / sizeof(Drafter::Row)};
+}
+
 class ConcatEngine : public Engine {
  public:
-  explicit ConcatEngine(Program& program) : prefill_(program, PREFILL), decode_(program, DECODE) {
-    context = decode_.context;
-    vocabulary = decode_.method.output(0).nbytes() / sizeof(uint16_t);
-    const size_t count = decode_.method.outputs() - 1;
+  explicit ConcatEngine(Program& program) : drafter_(open_drafter(program)) {
+    const Pass& decode = *(layout_ = &passes_.emplace_back(program, DECODE));
+    passes_.emplace_back(program, PREFILL);
+    const Ids sizes = program.constants("get_further_shapes");
+    for (size_t at = 0; at + 1 < sizes.size(); at += 2) {
+      const std::string name = "forward_" + std::to_string(sizes[at]) + "_of_" + std::to_string(sizes[at + 1]);
+      if (program.has(name)) passes_.emplace_back(program, name);  // emulator.pte lists them, and has none
+    }
+    has_trees_ = passes_.size() > 2;
+    if (has_trees_) scale_ = program.value("get_logits_scale").toDouble();
+    context = decode.context;
+    vocabulary = decode.method.output(0).nbytes() / sizeof(uint16_t);
+    const size_t count = decode.method.outputs() - 1;
     for (size_t index = 0; index < count; ++index) {
-      const TensorInfo info = decode_.method.input(decode_.first_cache + index);
+      const TensorInfo info = decode.method.input(decode.first_cache + index);
       const size_t rows = info.sizes()[1] * (index < count / 2 ? info.sizes()[2] : 1);
-      caches_.push_back({rows, info.nbytes() / rows / decode_.past, std::vector<uint8_t>(info.nbytes())});
-      for (Pass* pass : {&prefill_, &decode_}) {
-        pass->method.bind(pass->first_cache + index, caches_.back().bytes.data());
-      }
+      caches_.push_back({rows, info.nbytes() / rows / decode.past, std::vector<uint8_t>(info.nbytes())});
+      for (Pass& pass : passes_) pass.method.bind(pass.first_cache + index, caches_.back().bytes.data());
     }
   }
 
-  int width() const override { return layout_->width; }
+  // A method has room for a past of C - N only. So at the context's end, tokens go fewer at a time.
+  int width() const override {
+    int widest = 1;
+    for (const Pass& pass : passes_) widest = position <= pass.past ? std::max(widest, pass.width) : widest;
+    return widest;
+  }
 
   int64_t step(const int64_t* tokens, int count) override {
-    if (count == 1) start_decoding();
-    Pass& pass = *layout_;
-    const auto outputs = pass.run(tokens, count, position);
-    // The prefill graph has room for a past of C - N only; beyond that, tokens go one by one.
-    if (position + count > prefill_.past) start_decoding();
-    const int kept = std::min(count, layout_->past - position);  // nothing reads the context's last entry
-    for (size_t index = 0; index < caches_.size(); ++index) {
-      const auto* fresh = static_cast<const uint8_t*>(outputs[1 + index].toTensor().const_data_ptr());
-      caches_[index].write(layout_->past, position, fresh, pass.width, kept);
+    Tree chain = {Ids(tokens, tokens + count), std::vector<int>(count)};
+    std::iota(chain.parents.begin(), chain.parents.end(), -1);
+    run(chain);
+    kept_.resize(count);
+    std::iota(kept_.begin(), kept_.end(), 0);
+    for (int at = 0; has_trees_ && at < count; ++at) drafter_.read(tokens[at]);
+    return likeliest<uint16_t>(outputs_[0], count - 1);  // codes are in the order of their values
+  }
+
+  Ids speculate(int64_t token, int most, const Ids& stops) override {
+    if (!has_trees_) return Engine::speculate(token, most, stops);
+    const Tree tree = drafter_.draft(token, std::min(width(), TREE_WIDTH), most - 1);
+    run(tree);
+    Ids chosen;
+    for (size_t node = 0; node < tree.tokens.size();) {  // down the tree, while it holds the token that is chosen
+      kept_.push_back(node);
+      chosen.push_back(likeliest<uint16_t>(outputs_[0], node));
+      if (std::count(stops.begin(), stops.end(), chosen.back())) break;
+      const auto follows = [&] { return tree.parents[node] == kept_.back() && tree.tokens[node] == chosen.back(); };
+      while (++node < tree.tokens.size() && !follows()) continue;
     }
-    return likeliest<uint16_t>(outputs[0], count - 1);  // codes are in the order of their values
+    drafter_.review(outputs_[0].toTensor().const_data_ptr<uint16_t>(), vocabulary, scale_, kept_);
+    position += kept_.size();
+    return chosen;
   }
 
  private:
-  void start_decoding() {
-    if (layout_ == &decode_) return;
-    for (Cache& cache : caches_) cache.widen(prefill_.past, decode_.past);
-    layout_ = &decode_;
+  // The cheapest method that has room: that of the shortest context, and of those the narrowest.
+  Pass& choose(int count) {
+    Pass* best = nullptr;
+    for (Pass& pass : passes_) {
+      if (position > pass.past || count > pass.width) continue;
+      if (!best || std::pair(pass.context, pass.width) < std::pair(best->context, best->width)) best = &pass;
+    }
+    return *best;
   }
 
-  Pass prefill_, decode_;
-  Pass* layout_ = &prefill_;  // the method for which the caches are laid out
+  // The last call's entries are written only now, when it is known which method's layout has room for them.
+  void run(const Tree& tree) {
+    Pass& pass = choose(tree.tokens.size());
+    const size_t filled = position - kept_.size();
+    for (size_t index = 0; index < caches_.size() && !kept_.empty(); ++index) {
+      if (pass.past != layout_->past) caches_[index].lay_out(layout_->past, pass.past, filled);
+      const auto* fresh = static_cast<const uint8_t*>(outputs_[1 + index].toTensor().const_data_ptr());
+      caches_[index].write(pass.past, filled, fresh, layout_->width, kept_);
+    }
+    kept_.clear();
+    layout_ = &pass;
+    outputs_ = pass.run(tree, position);
+  }
+
+  std::list<Pass> passes_;
+  Pass* layout_;  // the method that ran last, for which the caches are laid out
+  std::vector<EValue> outputs_;  // of that call
+  std::vector<int> kept_;  // its tokens that became part of the text
   std::vector<Cache> caches_;
+  Drafter drafter_;
+  bool has_trees_;
+  double scale_ = 0;  // of the logits' codes
 };
 
 }  // namespace

@@ -25,6 +25,9 @@ struct Engine {
     return next;
   }
 
+  // Reads `token`, and returns from 1 to `most` tokens to follow it, in one call. All but the last are then read too.
+  virtual Ids speculate(int64_t token, int /*most*/, const Ids& /*stops*/) { return {feed({token})}; }
+
   int context = 0, vocabulary = 0, position = 0;
 
  protected:

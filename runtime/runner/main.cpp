@@ -72,14 +72,21 @@ void generate(const Options& options) {
   const double prefilled = now();
   program.busy = 0;
   const char* end = nullptr;
-  for (int64_t previous = prompt.back(); !end;) {
-    const int64_t token = tokens.back();
+  int calls = 0;
+  int64_t previous = prompt.back();
+  for (size_t shown = 0; !end; ++shown) {
+    if (shown == tokens.size()) {
+      const int most = std::min<int64_t>(options.limit - shown, engine->context - engine->position);
+      const Ids more = options.speculate ? engine->speculate(previous, most, stops) : Ids{engine->feed({previous})};
+      tokens.insert(tokens.end(), more.begin(), more.end());
+      ++calls;
+    }
+    const int64_t token = tokens[shown];
     const bool stop = std::count(stops.begin(), stops.end(), token);
     if (tokenizer.decode && !stop) fputs(tokenizer.decode(previous, token).c_str(), out);
     if (stop) end = "stop";
-    else if (int64_t(tokens.size()) == options.limit) end = "limit";
-    else if (engine->position == engine->context) end = "context";
-    else tokens.push_back(engine->feed({token}));
+    else if (int64_t(shown) + 1 == options.limit) end = "limit";
+    else if (prompt.size() + shown == size_t(engine->context)) end = "context";
     previous = token;
   }
   const double decoded = now();
@@ -87,6 +94,7 @@ void generate(const Options& options) {
   if (tokenizer.decode) fputs("\n", out);
   if (!strcmp(end, "context")) fputs("The context is full. For more, export with a larger --max_seq_len.\n", stderr);
   fprintf(out, R"({"prompt": %s, "tokens": %s, "end": "%s", )", json(prompt).c_str(), json(tokens).c_str(), end);
+  fprintf(out, R"("decode_calls": %d, )", calls);
   fprintf(out, R"("load_s": %g, "prefill_s": %g, "decode_s": %g, "decode_model_s": %g})" "\n", loaded - began,
           prefilled - loaded, decoded - prefilled, program.busy);
 }

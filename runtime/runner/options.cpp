@@ -15,6 +15,7 @@ Decodes greedily. The last line of output is a JSON object with the tokens and t
   --prompt TEXT       text that follows --ids. No BOS or chat template is added
   --max_new_tokens N  default: 128
   --stop IDS          the stop tokens, in place of those in the file; '' for none
+  --no_speculate      never check several guessed tokens in one call
   -v, --verbose       show ExecuTorch's log
 )";
 
@@ -50,6 +51,8 @@ Options parse(int argc, char** argv) {
       return options;
     } else if (flag == "-v" || flag == "--verbose") {
       options.verbose = true;
+    } else if (flag == "--no-speculate") {
+      options.speculate = false;
     } else if (flag == "--ids") {
       options.ids = numbers(word, value());
     } else if (flag == "--stop") {

@@ -10,7 +10,7 @@ struct Options {
   Ids ids;
   std::optional<Ids> stops;
   int64_t limit = 128;
-  bool verbose = false, help = false;
+  bool speculate = true, verbose = false, help = false;
 };
 
 extern const char USAGE[];

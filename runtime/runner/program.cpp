@@ -72,6 +72,8 @@ std::optional<int64_t> Program::constant(const std::string& method) {
   return values.empty() ? std::nullopt : std::optional(values[0]);
 }
 
+EValue Program::value(const std::string& method) { return take(module.execute(method), "read", method).at(0); }
+
 Method::Method(Program& program, std::string name)
     : program_(program), name_(std::move(name)), meta_(take(program.module.method_meta(name_), "find", name_)) {
   check<Refusal>(program.module.load_method(name_), "load", name_);

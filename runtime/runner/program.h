@@ -27,6 +27,7 @@ class Program {
   bool has(const std::string& method);
   Ids constants(const std::string& method);  // empty if the file lacks the method
   std::optional<int64_t> constant(const std::string& method);
+  EValue value(const std::string& method);  // of any type
 
   executorch::extension::Module module;
   double busy = 0;  // seconds spent inside methods

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiny
-from backends.qnn import build, lower
+from backends.qnn import lower
 from backends.qnn.host.engine import QnnEngine
 from backends.xnnpack.engine import XnnpackEngine
 from backends.xnnpack.target import XnnpackTarget
@@ -53,8 +53,7 @@ def kl_on_emulator(model, compiler, folder):
     ],
     ids=["an odd number of blocks of 16", "one query head and odd sizes"],
 )
-def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, monkeypatch, shape, options):
-    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
+def test_one_key_value_head_goes_head_by_head_on_qnn(tmp_path, compiler, shape, options):
     model = one_layer(tmp_path, shape | {"num_key_value_heads": 1}, kv_bits=16, **options)
     assert kl_on_emulator(model, compiler, tmp_path) < 0.002
 

@@ -1,6 +1,7 @@
-"""Drives a QNN `.pte` as its stock runner does. This module runs inside a `QnnProcess`."""
+"""Drives a QNN `.pte` as a phone's runner does. This module runs inside a `QnnProcess`."""
 
 from functools import cache
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from executorch.runtime import Runtime
 
-from backends.qnn.contract import ATTEND, DECODE, PREFILL
+from backends.qnn.contract import ATTEND, DECODE, DRAFT_TABLE, FURTHER_SHAPES, PREFILL, Shape
 from backends.qnn.host.exposed import DTYPES, expose_caches
 from runtime.engines.pte.text_runner import FORWARD, constant
 from runtime.model import masks
@@ -51,6 +52,8 @@ class Concat:
         self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
         self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
+        self.waiting: tuple[np.ndarray, ...] = ()  # the latest call's keys and values
+        self.twin: Any = None  # the program of a further method that came from another file
 
     def open_cache(self) -> bool:
         return True
@@ -61,24 +64,36 @@ class Concat:
     def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
         """A decode step for one token, else a prefill chunk, padded if it is short. Gives logits, then any probes."""
         count = len(tokens)
-        method, width = (DECODE, 1) if count == 1 else (PREFILL, self.chunk)
-        past = self.context - width
+        outputs = self.try_tree(DECODE if count == 1 else PREFILL, tokens, list(range(-1, count - 1)), start)
+        self.keep(list(range(count)), start)
+        return outputs
+
+    def try_tree(self, name: str, tokens: list[int], parents: list[int], start: int) -> list[np.ndarray]:
+        """The tokens' new keys and values wait for `keep`."""
+        if name not in self.methods:
+            self.methods[name] = self.program.load_method(name)
+        method, count = self.methods[name], len(tokens)
+        _, _, width, context = method.metadata.input_tensor_meta(1).sizes()
+        past = context - width
         ids = np.array([tokens + [0] * (width - count)], np.int32)
-        positions = np.arange(start, start + width, dtype=np.int32)
-        # The position of each column. The past's unwritten slots count as lying beyond the context.
+        above = masks.ancestors(parents + list(range(count - 1, width - 1)))  # the padding follows the last token
+        positions = (start + above.sum(1) - 1).astype(np.int32)
         cached = np.arange(past)
-        columns = np.concatenate([np.where(cached < start, cached, self.context + width), positions])
-        visible = [masks.causal(positions, columns)]
+        visible = [np.concatenate([np.tile(cached < start, (width, 1)), above], 1)]
         if self.window:
-            visible.append(visible[0] & masks.recent(positions, columns, self.window))
+            visible.append(visible[0] & masks.recent(positions, np.concatenate([cached, positions]), self.window))
         codes = [(mask * np.uint16(ATTEND))[None, None] for mask in visible]
         inputs = [ids, *codes, positions[None], *self.keys[..., :past], *self.values[..., :past, :]]
-        outputs = self.methods[method].execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
+        outputs = method.execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
         logits, *entries = (output.numpy() for output in outputs)
         layers = len(self.keys)
-        self.keys[..., start : start + count] = np.stack(entries[:layers])[..., :count]
-        self.values[..., start : start + count, :] = np.stack(entries[layers : 2 * layers])[..., :count, :]
+        self.waiting = np.stack(entries[:layers]), np.stack(entries[layers : 2 * layers])
         return [output[:, :count] for output in (logits, *entries[2 * layers :])]
+
+    def keep(self, path: list[int], start: int) -> None:
+        keys, values = self.waiting
+        self.keys[..., start : start + len(path)] = keys[..., path]
+        self.values[..., start : start + len(path), :] = values[..., path, :]
 
 
 @cache
@@ -87,11 +102,49 @@ def load(path: Path) -> InPlace | Concat:
     return InPlace(path, program) if FORWARD in program.method_names else Concat(program)
 
 
-def describe(path: Path) -> tuple[int, int, float, int]:
-    """The prefill length, the context length, and the scale and zero point of the logits."""
+def concat(path: Path) -> Concat:
     emulator = load(path)
-    scale, zero = emulator.logits_encoding
-    return emulator.chunk, emulator.context, scale, zero
+    assert isinstance(emulator, Concat)
+    return emulator
+
+
+def describe(path: Path) -> tuple[int, int, float, int, list[Shape], np.ndarray | None]:
+    """The prefill length, the context, the logits' scale and zero point, the further methods, and the draft table."""
+    emulator = load(path)
+    program, (scale, zero) = emulator.program, emulator.logits_encoding
+    sizes = program.load_method(FURTHER_SHAPES).execute([]) if FURTHER_SHAPES in program.method_names else []
+    table = constant(program, DRAFT_TABLE).numpy().copy() if DRAFT_TABLE in program.method_names else None
+    return (
+        emulator.chunk,
+        emulator.context,
+        scale,
+        zero,
+        [Shape(*pair) for pair in batched(sizes, 2, strict=True)],
+        table,
+    )
+
+
+def holds(path: Path, method: str) -> bool:
+    return method in concat(path).methods or method in concat(path).program.method_names
+
+
+def load_twin(path: Path, twin: Path, method: str) -> None:
+    """Take a further method from a file of its own."""
+    program = Runtime.get().load_program(twin.read_bytes())
+    concat(path).twin, concat(path).methods[method] = program, program.load_method(method)
+
+
+def drop_twin(path: Path) -> None:
+    emulator = concat(path)
+    emulator.methods, emulator.twin = {name: emulator.methods[name] for name in (PREFILL, DECODE)}, None
+
+
+def try_tree(path: Path, method: str, tokens: list[int], parents: list[int], start: int) -> list[np.ndarray]:
+    return concat(path).try_tree(method, tokens, parents, start)
+
+
+def keep(path: Path, nodes: list[int], start: int) -> None:
+    concat(path).keep(nodes, start)
 
 
 def step(path: Path, tokens: list[int], start: int) -> list[np.ndarray]:

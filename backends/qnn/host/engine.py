@@ -1,18 +1,25 @@
 """The engine for a QNN `.pte`, on the HTP emulator."""
 
+import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from backends.qnn.contract import TREE_WIDTH, Shape
 from backends.qnn.host.process import QnnProcess
-from runtime.engines.engine import EMULATOR, Engine, ProgramEngine
+from runtime.engines.engine import EMULATOR, Engine, ProgramEngine, Tree
 from runtime.engines.pytorch.eager import EagerEngine
+from runtime.model.draft_table import DraftTable
 from runtime.quantized.taps import Tap
 from runtime.records.verification import Twin
+
+if TYPE_CHECKING:
+    from backends.qnn.host.further import Twins
 
 
 def codes(entries: Tensor, tap: Tap) -> np.ndarray:
@@ -21,54 +28,102 @@ def codes(entries: Tensor, tap: Tap) -> np.ndarray:
     return (tap.encoding.steps(entries.float()) + tap.encoding.zero).cpu().numpy().astype(f"uint{tap.encoding.bits}")
 
 
+def among_decoys(tokens: Sequence[int], width: int) -> tuple[Tree, list[int]]:
+    """A tree of up to `width` nodes, and its path that spells `tokens`. Each other node is an elder sibling of one."""
+    tree, path = Tree([tokens[0]], [-1]), [0]
+    for at, token in enumerate(tokens[1:]):
+        siblings = [tokens[at], token] if at < width - len(tokens) else [token]
+        tree.tokens.extend(siblings)
+        tree.parents.extend([path[-1]] * len(siblings))
+        path.append(len(tree.tokens) - 1)
+    return tree, path
+
+
 class QnnEngine(ProgramEngine):
     label = EMULATOR
     probes: list[np.ndarray]  # what the last run gave beyond its contract, in a file built to be looked into
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.process = path.resolve(), QnnProcess()
+    def __init__(self, path: Path, twins: Twins | None = None) -> None:
+        """`twins` supplies the further methods that the file lists and does not hold."""
+        self.path, self.twins, self.process = path.resolve(), twins, QnnProcess()
         try:
-            self.chunk, self.context, self.scale, self.zero = self.process.call(
-                "backends.qnn.host.emulator:describe", self.path
-            )
+            self.chunk, self.context, self.scale, self.zero, shapes, table = self.call("describe")
         except BaseException:
             self.close()
             raise
+        self.further = {shape.method: shape for shape in shapes if twins or self.call("holds", shape.method)}
+        # The shorter contexts give the same results, so only verification runs them here.
+        self.tree_shape = Shape(TREE_WIDTH, self.context)
+        if self.tree_shape.method in self.further:
+            self.drafts = DraftTable() if table is None else DraftTable(table)
+
+    def call(self, function: str, *arguments: object) -> Any:
+        return self.process.call(f"backends.qnn.host.emulator:{function}", self.path, *arguments)
+
+    def decoded(self, logits: np.ndarray) -> Tensor:
+        return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
 
     def run(self, tokens: Sequence[int]) -> Tensor:
+        if self.method:
+            tree, path = among_decoys(tokens, self.further[self.method].width)
+            logits = self.run_further(self.further[self.method], tree)
+            self.call("keep", path, self.position)
+            return logits[path]
         pieces, done = [], 0
         while done < len(tokens):
             start = self.position + done
             # The prefill graph has room for a past of C - N only; beyond that, tokens go one by one.
             count = self.chunk if start <= self.context - self.chunk else 1
             piece = list(tokens[done : done + count])
-            pieces.append(self.process.call("backends.qnn.host.emulator:step", self.path, piece, start))
+            pieces.append(self.call("step", piece, start))
             done += len(piece)
         logits, *self.probes = (np.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
-        return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
+        return self.decoded(logits)
+
+    def run_further(self, shape: Shape, tree: Tree) -> Tensor:
+        if self.twins and not self.call("holds", shape.method):
+            with tempfile.TemporaryDirectory() as folder:
+                self.call("drop_twin")  # first, for its memory
+                self.twins.compile(shape, twin := Path(folder) / "twin.pte")
+                if phone_file := self.twins.phone_file:
+                    self.process.call("backends.qnn.host.twin:compare_further", phone_file.resolve(), twin)
+                self.call("load_twin", twin, shape.method)
+        return self.decoded(self.call("try_tree", shape.method, tree.tokens, tree.parents, self.position)[0])
+
+    @property
+    def tree_width(self) -> int:
+        return TREE_WIDTH if self.position <= self.tree_shape.past else 1
+
+    def run_tree(self, tree: Tree) -> Tensor:
+        return self.run(tree.tokens) if len(tree.tokens) == 1 else self.run_further(self.tree_shape, tree)
+
+    def keep(self, tree: Tree, path: Sequence[int]) -> None:
+        if len(tree.tokens) > 1:
+            self.call("keep", list(path), self.position)
+        super().keep(tree, path)
 
     def fill(self, end: int, source: Engine) -> None:
-        kept = self.process.call("backends.qnn.host.emulator:open_cache", self.path)
-        start = self.position if kept else 0
+        start = self.position if self.call("open_cache") else 0
         assert isinstance(source, EagerEngine)
         for layer, (attention, cache) in enumerate(source.kv_caches()):
             keys = codes(cache.keys[:, :, start:end].mT, attention.key)
             values = codes(cache.values[:, :, start:end], attention.value)
-            self.process.call("backends.qnn.host.emulator:write_cache", self.path, layer, start, keys, values)
+            self.call("write_cache", layer, start, keys, values)
         self.position, self.held = end, source.held[:end]
 
     @contextmanager
     def disturbed(self, layers: Sequence[int], slots: range) -> Iterator[None]:
         """An in-place cache can be reached only after a `fill`."""
-        self.process.call("backends.qnn.host.emulator:flip_cache", self.path, layers, slots)
+        self.call("flip_cache", layers, slots)
         yield
-        self.process.call("backends.qnn.host.emulator:flip_cache", self.path, layers, slots)
+        self.call("flip_cache", layers, slots)
 
     def compare(self, phone_file: Path, soc: str, digests: Collection[str] | None, identical: bool) -> Twin:
         """Open the phone's file, and compare it with this one, which is then unloaded."""
         self.process.call("backends.qnn.host.emulator:load.cache_clear")
+        further = list(self.further)
         return self.process.call(
-            "backends.qnn.host.twin:compare", phone_file.resolve(), self.path, soc, digests, identical
+            "backends.qnn.host.twin:compare", phone_file.resolve(), self.path, soc, digests, identical, further
         )
 
     def close(self) -> None:

@@ -21,11 +21,23 @@ from runtime.records.verification import Twin
 from runtime.system.errors import CheckFailed
 
 
-def compare(phone_file: Path, twin_file: Path, soc: str, digests: Collection[str] | None, identical: bool) -> Twin:
-    """Raises `CheckFailed` at the first difference. `digests` are those of the contexts that the compiler returned."""
+def compare(
+    phone_file: Path,
+    twin_file: Path,
+    soc: str,
+    digests: Collection[str] | None,
+    identical: bool,
+    further: Collection[str] = (),
+) -> Twin:
+    """Raises `CheckFailed` at the first difference. `digests` are those of the contexts that the compiler returned.
+
+    The `further` methods have twins of their own, which `compare_further` has seen.
+    """
     phone, twin = read_contents(phone_file), read_contents(twin_file)
     if not phone.is_whole():
         raise CheckFailed("It is cut short, or has stray bytes outside its contexts.")
+    stock = [plan for plan in phone.program.execution_plan if plan.name not in further]
+    phone = replace(phone, program=replace(phone.program, execution_plan=stock))
     compare_methods(phone, twin)
 
     callers = defaultdict(list)  # for each context of the phone's file, the methods that call it and the twin's context
@@ -59,17 +71,35 @@ def compare(phone_file: Path, twin_file: Path, soc: str, digests: Collection[str
     return Twin(identical, len(callers), sum(weight_bytes) if all(weight_bytes) else 0, digests is not None)
 
 
+def compare_further(phone_file: Path, twin_file: Path) -> None:
+    """For a twin of one method. The phone's must call the same contexts as its first, whose weights `compare` finds."""
+    phone, twin = read_contents(phone_file), read_contents(twin_file)
+    (twin_plan,), first = twin.program.execution_plan, phone.program.execution_plan[0]
+    plan = next((plan for plan in phone.program.execution_plan if plan.name == twin_plan.name), None)
+    if plan is None or outline(plan) != outline(twin_plan) or plan.delegates != first.delegates:
+        raise CheckFailed(f"The method {twin_plan.name} of {phone_file.name} differs from its twin.")
+    for delegate, twin_delegate in zip(plan.delegates, twin_plan.delegates, strict=True):
+        graphs = open_context(phone.segment(delegate.processed.index)).graphs
+        if graphs.get(plan.name) != open_context(twin.segment(twin_delegate.processed.index)).graphs[plan.name]:
+            raise CheckFailed(f"{phone_file.name} does not have the graph, ports and encodings of {plan.name}.")
+
+
+def outline(plan: Any) -> Any:
+    """A method, but for its contexts."""
+    return replace(plan, delegates=[(delegate.id, delegate.processed.location) for delegate in plan.delegates])
+
+
 def compare_methods(phone: Contents, twin: Contents) -> None:
     """Everything around the contexts: each method's tensors, memory and calls, and the constants that it returns."""
-
-    def outline(plan: Any) -> Any:
-        return replace(plan, delegates=[(delegate.id, delegate.processed.location) for delegate in plan.delegates])
 
     def rest(program: Any) -> Any:
         return replace(program, execution_plan=[plan.name for plan in program.execution_plan], segments=[])
 
     if rest(phone.program) != rest(twin.program):
         raise CheckFailed("It has other methods.")
+    constants = phone.program.constant_segment.segment_index
+    if phone.segment(constants) != twin.segment(constants):
+        raise CheckFailed("It has other constant tensors.")
     for plan, twin_plan in zip(phone.program.execution_plan, twin.program.execution_plan, strict=True):
         if outline(plan) != outline(twin_plan):
             raise CheckFailed(f"Its method {plan.name} differs.")

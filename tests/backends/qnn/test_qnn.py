@@ -10,7 +10,8 @@ from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table
 from executorch.exir._serialize._program import deserialize_pte_binary
 
 import tiny
-from backends.qnn import build, visitors
+from backends.qnn import heads
+from backends.qnn.contract import further_shapes
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import Compiler, build_program, compile_program
 from backends.qnn.probe import first_divergence
@@ -67,7 +68,7 @@ def test_each_method_is_one_delegate_call_in_the_stock_contract(bundle):
 def test_the_main_job_matches_eager_on_the_emulator(bundle):
     """Its chunks are 64 tokens, and the compiler tiles by 32."""
     verification = bundle[1]["verification"]
-    assert len(verification["kl"]) == 4 and max(verification["kl"].values()) < 0.002
+    assert len(verification["kl"]) == 5 and max(verification["kl"].values()) < 0.002
 
 
 def test_a_cache_has_one_encoding_in_and_out_of_both_methods(model):
@@ -124,9 +125,8 @@ def corrupt_scale(program):
 
 
 def shallow_mask(program):
-    for graph in program.graphs.values():
-        mask = graph.inputs[1]
-        mask.quantization = replace(mask.quantization, scales=mask.quantization.scales / 50)
+    for tensor in tensors(program, "hidden_by"):
+        tensor.data = np.full_like(tensor.data, tensor.quantization.zero)
 
 
 def backward_rope(program):
@@ -154,19 +154,19 @@ def test_an_op_that_qnn_rejects_is_named(model, tmp_path):
     program = build_program(model, CHUNK)
     ops = program.graphs["kv_forward"].ops
     next(op for op in ops if op.kind == "Softmax" and "layers.1" in op.name).params["axis"] = np.uint32(7)
-    with pytest.raises(HalfbyteError, match=r"rejects the op layers\.1\.self_attn\.attend\.softmax \(Softmax\)"):
+    with pytest.raises(HalfbyteError, match=r"rejects the op layers\.1\.self_attn\.attend\.softmax\.head0 \(Softmax\)"):
         compile_program(program, "SM8650", tmp_path / "test.pte")
 
 
 def test_an_op_without_a_visitor_is_named(model, monkeypatch):
-    monkeypatch.delitem(visitors.VISITORS, torch.ops.aten.sigmoid.default)
+    monkeypatch.delitem(heads.HEAD_VISITORS, torch.ops.aten.sigmoid.default)
     with pytest.raises(Refusal, match=r"aten\.sigmoid\.default, which layers\.0\.mlp"):
         build_program(model, CHUNK)
 
 
 def test_the_file_holds_the_codes_and_scales_that_were_checked(bundle):
     model = load_model(str(bundle[0] / "quantized"), 160)
-    program = build_program(model, 64)
+    program = build_program(model, 64, further=further_shapes(64, 160))
     assert program.fingerprint == bundle[1]["target"]["ops_sha256"]
     (stored,) = tensors(program, "layers.0.mlp.up_proj.weight")
     weight: QuantizedWeight = model.decoder.layers[0].mlp.up_proj.quantized
@@ -191,11 +191,10 @@ def test_the_manifest_gives_the_traffic_beside_its_floor(bundle):
     assert decode["floor"] < decode["read_total"] and decode["spill"] == 0
 
 
-def test_attention_head_by_head_matches_eager(model, verified, monkeypatch):
-    monkeypatch.setattr(build, "BATCHED_SCORES", 0)
-    program = build_program(model, CHUNK)
-    assert [sum(op.kind == "Softmax" for op in graph.ops) for graph in program.graphs.values()] == [2, 8]
-    assert max(verified(model, program).kl.values()) < 0.002
+def test_the_manifest_has_cycles_only_for_a_soc_that_estimates_them(model, bundle, tmp_path):
+    assert bundle[1]["target"]["cycles"] is None
+    cycles = compile_program(build_program(model, CHUNK), "SA8797", tmp_path / "test.pte", shared_weights=True).cycles
+    assert 0 < cycles["kv_forward"] < cycles["prefill_forward"]
 
 
 def test_the_soc_table_is_that_of_executorch():

@@ -13,6 +13,7 @@ from export.calibration.samples import built_in_samples
 from export.quantize import observers
 from export.recipe.modes import EFFORTS
 from export.solvers import hqq, rtn
+from export.solvers.trainable import Relaxed
 from export.weights import distillation, fisher, layer_fit, layerwise, mixed_precision
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.activations import clear
@@ -20,7 +21,7 @@ from runtime.model.layers import frozen, quantized_weights, weighted
 from runtime.model.model import fork
 from runtime.quantized.bands import bands
 from runtime.quantized.taps import Role, taps
-from runtime.quantized.weights import Grid
+from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.system.errors import CheckFailed
 
 CONTEXT = 32
@@ -176,17 +177,33 @@ def spoil_norm(student):
     student.norm.weight = frozen(student.norm.weight * 1.1)
 
 
-@pytest.mark.parametrize(("spoil", "code_speed"), [(spoil_codes, 3), (spoil_scales, 0), (spoil_norm, 0)])
+@pytest.mark.parametrize(("spoil", "code_speed"), [(spoil_codes, 10), (spoil_scales, 0), (spoil_norm, 0)])
 def test_distillation_repairs_what_was_spoilt(trial, monkeypatch, spoil, code_speed):
     """The teacher lies on the grid, so the student could match it exactly. Higher rates make up for few steps."""
     monkeypatch.setattr(distillation, "GAIN_RATE", 15 * distillation.GAIN_RATE)
     monkeypatch.setattr(distillation, "CODE_RATE", code_speed * distillation.CODE_RATE)
-    teacher = trial.quantized()
+    if code_speed:  # and the gains are held still, so that the codes must do it
+        monkeypatch.setattr(distillation, "CODE_TOKENS", 0)
+        monkeypatch.setattr(distillation, "GAIN_RATE", 0)
+    teacher = trial.quantized(pin=("self_attn.*=8", "gate_proj=8", "up_proj=8", "layers.0.*=8"))
     spoil(student := fork(teacher))
-    wanted = {"layers.1.mlp.down_proj": teacher.layers[1].mlp.down_proj.matrix()}
-    trained = distillation.distill(student, teacher, wanted, tiny.random_tokens(200, 16), seed=0)
+    trained = distillation.distill(student, teacher, tiny.random_tokens(400, 16), seed=0)
     expected, before, after = (decoder(trial.text).flatten(0, 1) for decoder in (teacher, student, trained))
     assert divergence(expected, after).mean() < 0.6 * divergence(expected, before).mean()
+
+
+def test_codes_are_fixed_nearest_first_and_then_stay():
+    start = QuantizedWeight(Grid(4), torch.zeros(10, 100, dtype=torch.int8), torch.ones(10, 1))
+    weights = [Relaxed(start, torch.float32, trains_codes=True) for _ in range(2)]
+    moves = torch.linspace(0, 0.49, 2000).view(2, 10, 1, 100)
+    for weight, move in zip(weights, moves, strict=True):
+        weight.latent.data += move
+    distillation.fix_nearest(weights, 0.25)
+    assert torch.equal(torch.stack([weight.free for weight in weights]).flatten(), torch.arange(2000) >= 1500)
+    for weight in weights:
+        weight.latent.data += 0.3
+    distillation.fix_nearest(weights, 0)
+    assert torch.stack([weight.result().codes for weight in weights]).flatten().tolist() == [0] * 1500 + [1] * 500
 
 
 def test_max_effort_distills_away_an_error_that_the_layers_fit_left(trial, monkeypatch):
@@ -200,7 +217,7 @@ def test_max_effort_distills_away_an_error_that_the_layers_fit_left(trial, monke
 
 def test_distillation_that_does_harm_is_discarded(trial, kl, monkeypatch):
     undistilled = kl(effort="standard")
-    monkeypatch.setattr(distillation, "CODE_RATE", 5.0)
+    monkeypatch.setattr(distillation, "GAIN_RATE", 0.5)
     assert trial.kl(effort="max") == undistilled
 
 

@@ -1,7 +1,6 @@
 """The C++ runner, built here, on the real HTP emulator and the real XNNPACK."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,24 +14,7 @@ from backends.qnn.lower import build_program, compile_program
 from export import api
 from runtime.decoding.loop import generate
 from runtime.engines.runnable import Runnable
-from runtime.qnn.sdk import library_folder
-
-
-@pytest.fixture
-def run(runner):
-    """Returns the finished process. Lists of ids are joined as the runner takes them."""
-
-    def start(*arguments):
-        words = [",".join(map(str, word)) if isinstance(word, list) else str(word) for word in arguments]
-        environment = os.environ | {"LD_LIBRARY_PATH": str(library_folder())}
-        return subprocess.run([runner, *words], capture_output=True, text=True, errors="replace", env=environment)
-
-    return start
-
-
-def result(process):
-    assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout.splitlines()[-1])
+from tiny import runner_result as result
 
 
 def greedy(engine, prompt, count):
