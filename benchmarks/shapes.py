@@ -20,12 +20,14 @@ SHAPES = {  # the values of KEYS, then the vocabulary
 
 
 def settings(shape):
-    return {"model_type": "llama", **dict(zip((*KEYS, "vocab_size"), SHAPES[shape], strict=True))}
+    sizes = dict(zip((*KEYS, "vocab_size"), SHAPES[shape], strict=True))
+    return {"model_type": "llama", "max_position_embeddings": 8192} | sizes
 
 
-def write_checkpoint(shape, folder, device):
+def write_checkpoint(shape, folder, device, layers=None, vocabulary=None):
     """In bfloat16, with a tokenizer of bytes that has a token for every row."""
     config, generator = settings(shape), torch.Generator(device).manual_seed(0)
+    config |= {key: size for key, size in (("num_hidden_layers", layers), ("vocab_size", vocabulary)) if size}
     with torch.device("meta"):
         places = Decoder(parse_config(config), 8).state_dict()
     tensors = {}

@@ -17,6 +17,7 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import optio
 from backends import pte
 from backends.ir.graph import Graph, Op, Tensor
 from backends.qnn.cycles import reading_estimates
+from backends.qnn.host.system import open_context
 from backends.qnn.methods import Methods
 from backends.qnn.socs import find_soc
 from runtime.qnn.sdk import HTP_LIBRARY
@@ -104,9 +105,13 @@ class Wrappers:
         return wrapper.GetOpWrapper()
 
 
-def options(soc: str, shared: bool, **reporting: Any) -> bytes:
+def options(soc: str, shared: bool, spill_fill: int = 0, **reporting: Any) -> bytes:
+    """Given the size of a `spill_fill` buffer, the phone's runtime allocates one for all contexts, not one for each."""
     htp = qc_schema.QnnExecuTorchHtpBackendOptions(
-        performance_mode=qc_schema.QnnExecuTorchHtpPerformanceMode.kHtpBurst, use_weight_sharing=shared
+        performance_mode=qc_schema.QnnExecuTorchHtpPerformanceMode.kHtpBurst,
+        use_weight_sharing=shared,
+        use_multi_contexts=spill_fill > 0,
+        max_sf_buf_size=spill_fill,
     )
     backend = qc_schema.QnnExecuTorchBackendOptions(qc_schema.QnnExecuTorchBackendType.kHtpBackend, htp)
     chip = qc_schema._soc_info_table[qc_schema.QcomChipset[soc]]
@@ -139,7 +144,11 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
 
 def write_pte(path: Path, program: Methods, calls: dict[str, list[tuple[Graph, Path]]], soc: str, shared: bool) -> None:
     """`calls` has, for each method, each shard's ports and the file of its context."""
-    file, spec, read = pte.File(), options(soc, shared, log_level=LogLevel.kLogLevelError), cache(Path.read_bytes)
+    file, read, spill_fill = pte.File(), cache(Path.read_bytes), 0
+    if len(program.shards) > 1:
+        contexts = {context for shards in calls.values() for _, context in shards}
+        spill_fill = max(open_context(read(context)).spill_fill for context in contexts)
+    spec = options(soc, shared, spill_fill, log_level=LogLevel.kLogLevelError)
     for name, graph in program.graphs.items():
         method = pte.Method(name, file)
         ports = {port: method.tensor(port.dtype, port.shape, program.planned) for port in graph.inputs + graph.outputs}

@@ -1,65 +1,109 @@
-"""Compares forms of the HTP graph by the compiler's estimate of the bytes that one call moves.
+"""The HTP compiler's estimate of each method's cycles and bytes, beside the peer's and the floor that the weights set.
 
-    python -m benchmarks.graph OUT/quantized --contexts 512 4096
+    python -m benchmarks.graph OUT/quantized [--peer "COMMAND"]
+    python -m benchmarks.graph --shape llama-3.2-1b --layers 2 --context 4096
 
-The checkpoint must be calibrated for the longest of them. Each graph is compiled alone, without shared weights.
+The estimate is for a chip that is no phone's but has the HTP of one, so use it for ratios. COMMAND exports the same
+model, and ends with a line of JSON whose "graphs" holds QNN's profile events for its decode and prefill graphs.
 """
 
 import argparse
+import json
+import shlex
+import subprocess
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
-from backends.ir.graph import Op, Tensor
-from backends.qnn.build import concat_graph, inplace_graph
-from backends.qnn.lower import compile_program
+import torch
+
+from backends.ir.graph import Graph, Tensor
+from backends.qnn.contract import DECODE, PREFILL, TREE_WIDTH, Shape
+from backends.qnn.cycles import ESTIMATE
+from backends.qnn.lower import Compiler
 from backends.qnn.methods import Methods
+from backends.qnn.socs import find_soc
+from backends.qnn.target import QnnTarget
+from benchmarks import shapes
+from export import api
 from runtime.checkpoint.load import load_model
 from runtime.cli import terminal
 
 
-def as_linear(graph):
-    """Each 1x1 convolution as FullyConnected."""
-    ops = []
+def random_model(args, folder):
+    source = shapes.write_checkpoint(args.shape, folder / "float", "cpu", args.layers, args.vocabulary)
+    recipe = api.Recipe(quantization_mode=f"{args.scheme}-rtn", effort="none", max_seq_len=args.context, kv_bits=8)
+    return api.quantize(api.load(source, args.context), recipe)
+
+
+def weights_alone(graph):
+    """Its convolutions, with nothing between them."""
+    inputs, ops = {}, []
     for op in graph.ops:
-        if op.kind != "Conv2d":
-            ops.append(op)
-            continue
-        x, weight, *bias = op.inputs
-        data = weight.data[0, 0].T
-        matrix = Tensor(weight.name, data.shape, replace(weight.quantization, axis=0), data)
-        flat = Tensor(f"{op.name}.flat", op.output.shape[2:], op.output.quantization)
-        ops += [Op("FullyConnected", [x, matrix, *bias], flat, {}), Op("Reshape", [flat], op.output, {})]
-    return replace(graph, ops=ops)
+        if op.kind == "Conv2d":
+            x = op.inputs[0]
+            inputs.setdefault(x, Tensor(x.name, x.shape, x.quantization))
+            ops.append(replace(op, inputs=[inputs[x], *op.inputs[1:]], stage=0))
+    return Graph(list(inputs.values()), [op.output for op in ops], ops)
 
 
-FORMS = {
-    "decode": lambda decoder: concat_graph(decoder, 1, decoder.context, {}, False),
-    "decode, split heads": lambda decoder: concat_graph(decoder, 1, decoder.context, {}, True),
-    "decode, linear": lambda decoder: as_linear(concat_graph(decoder, 1, decoder.context, {}, False)),
-    "decode, in place": lambda decoder: inplace_graph(decoder, decoder.context, {}),
-    "prefill": lambda decoder: concat_graph(decoder, 128, decoder.context, {}, False),
-    "prefill, split heads": lambda decoder: concat_graph(decoder, 128, decoder.context, {}, True),
-}
+def call_cost(costs, position, count):
+    """Of the method that our runner takes: that of the shortest context with room, and of those the narrowest."""
+    fitting = [shape for shape in costs if position <= shape.past and count <= shape.width]
+    return costs[min(fitting, key=lambda shape: (shape.context, shape.width))]
 
 
+def prompt_cost(costs, length):
+    chunk = max(shape.width for shape in costs)
+    return sum(call_cost(costs, start, min(chunk, length - start)) for start in range(0, length, chunk))
+
+
+def peer_cycles(command):
+    report = subprocess.run(shlex.split(command), check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
+    estimates = sorted(events[ESTIMATE.decode()] for events in json.loads(report)["graphs"])
+    return {DECODE: estimates[0], PREFILL: estimates[-1]}
+
+
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkpoint")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[512])
-    parser.add_argument("--soc", default="SM8650")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("checkpoint", nargs="?")
+    source.add_argument("--shape", choices=shapes.SHAPES, help="random weights of this shape instead")
+    parser.add_argument("--layers", type=int, default=2, help="of --shape")
+    parser.add_argument("--vocabulary", type=int, help="of --shape")
+    parser.add_argument("--scheme", default="16a4w", help="of --shape")
+    parser.add_argument("--context", type=int, default=512)
+    parser.add_argument("--soc", default="SA8797")
+    parser.add_argument("--peer", metavar="COMMAND")
+    parser.add_argument("--prompt_tokens", type=int, default=384)
+    parser.add_argument("--tokens_per_call", type=float, default=1.0, help="as benchmarks.drafts gives it")
     args = parser.parse_args()
     terminal.quiet()
-    print(f"{'context':<9}{'form':<22}{'floor':>9}{'read':>9}{'written':>9}{'spilled':>9}   (MB)")
-    for context in args.contexts:
-        decoder = load_model(args.checkpoint, context).decoder
-        for name, build in FORMS.items():
-            program, began = Methods({"graph": build(decoder)}, {}, [range(len(decoder.layers))]), time.perf_counter()
-            with tempfile.TemporaryDirectory() as folder:
-                traffic = compile_program(program, args.soc, Path(folder) / "graph.pte").traffic["graph"]
-            sizes = "".join(f"{traffic[key] / 1e6:9.1f}" for key in ("floor", "read_total", "write_total", "spill"))
-            print(f"{context:<9}{name:<22}{sizes}   {time.perf_counter() - began:.0f} s", flush=True)
+    target = QnnTarget(find_soc(args.soc))
+    if not target.soc.has_cycle_estimate:
+        parser.error(f"The compiler estimates no cycles for {args.soc}.")
+
+    with tempfile.TemporaryDirectory() as name, Compiler() as compiler:
+        path = Path(name) / "model.pte"
+        model = random_model(args, path.parent) if args.shape else load_model(args.checkpoint, args.context)
+        program = target.build(model)
+        compiled = compiler.compile(program, target.soc.model, path, shared_weights=True)
+        print(f"model.pte is {path.stat().st_size / 1e6:.1f} MB")
+        bare = Methods({DECODE: weights_alone(program.graphs[DECODE])}, {}, [range(1)])
+        floors = [compiler.compile(bare, target.soc.model, path, shared).cycles[DECODE] for shared in (True, False)]
+    peer = peer_cycles(args.peer) if args.peer else {}
+
+    print(f"{'':<24}{'M cycles':>9}{'peer':>7}{'ratio':>7}{'MB read':>9}{'spilled':>9}")
+    for method, cycles in compiled.cycles.items():
+        beside = f"{peer[method] / 1e6:7.2f}{peer[method] / cycles:7.2f}" if method in peer else " " * 14
+        read, spilled = (compiled.traffic[method][key] / 1e6 for key in ("read_total", "spill"))
+        print(f"{method:<24}{cycles / 1e6:9.2f}{beside}{read:9.1f}{spilled:9.1f}")
+    print(f"the weights alone take {floors[0] / 1e6:.2f} for a token, or {floors[1] / 1e6:.2f} if they are not shared")
+    costs = {Shape(*program.graphs[method].inputs[1].shape[2:]): cycles for method, cycles in compiled.cycles.items()}
+    print(f"a prompt of {args.prompt_tokens} tokens takes {prompt_cost(costs, args.prompt_tokens) / 1e6:.2f}")
+    tree = call_cost(costs, args.prompt_tokens, TREE_WIDTH)
+    print(f"a token after it takes {tree / args.tokens_per_call / 1e6:.2f}, at {args.tokens_per_call} tokens a call")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from runtime.system.marks import collective
 from runtime.system.progress import track
 from runtime.system.shares import own_share
 
-TABLE_TOKENS = 32_768  # the most that are read. Each adds up to 100 bytes to the phone's file
+TABLE_TOKENS = 32_768  # the most that are read. They add about 0.6 MB to the phone's file
 LOGIT_ROWS = 128  # computed at once
 
 
@@ -37,4 +37,5 @@ def draft_table(model: Model, samples: Tensor) -> DraftTable:
             for context in contexts_of(recent):
                 seen[context] += 1
                 sums[context].update(dict(zip(tokens, shares, strict=True)))
-    return DraftTable.of({key: Followers(seen[key], dict(sums[key].most_common(FOLLOWERS))) for key in seen})
+    kept = [key for key, count in seen.items() if count > 1 or len(key) < 2]  # a phrase seen once predicts no better
+    return DraftTable.of({key: Followers(seen[key], dict(sums[key].most_common(FOLLOWERS))) for key in kept})

@@ -1,12 +1,13 @@
 """The eager check: compares a quantized model with the float one, and adds the result to its history."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from eval.answers import check_answers
 from eval.metrics import score, score_each
 from eval.tasks import TaskRun
-from export.checks.texts import CheckTexts
+from export.checks.texts import CheckText, CheckTexts
 from export.workspace.steps import Work, input_digest
 from runtime.checkpoint.digests import model_digest
 from runtime.checkpoint.origin import load_origin, load_reference
@@ -40,14 +41,22 @@ def find_reference(model: Model, given: Source | None) -> Reference:
     return Reference(found, str(origin), Against.IMPORTED if found.is_quantized else Against.FLOAT)
 
 
-def stored_check(model: Model, texts: CheckTexts) -> Check | None:
-    """The latest check of this very model against the float one that gates each text and language that is named."""
+def stored_check(model: Model, texts: Sequence[CheckText]) -> Check | None:
+    """The latest check of this very model against the float one that gates each of these texts."""
     now, context = model_digest(model), model.decoder.context
     for check in reversed(model.history.checks):
         holds = check.against is Against.FLOAT and check.model_digest == now and context <= (check.context or 0)
-        if holds and all(check.gates(text.on, text.tokens) for text in texts.asked_for):
+        if holds and all(check.gates(text.on, text.tokens) for text in texts):
             return check
     return None
+
+
+def has_every_row(stored: Check, texts: CheckTexts) -> bool:
+    """Whether a new check would have just the rows of this one, on as many tokens."""
+    wanted = [(text.on, text.tokens) for text in (*texts.gated, *texts.openings)]
+    found = [(row.on, row.score.tokens) for row in stored.all_rows() if row.on.kind is not Kind.ANSWERS]
+    asked = (len(stored.chat.answers), stored.chat.conversations) if stored.chat else (0, None)
+    return found == wanted and asked == (len(texts.questions), texts.conversations) and not stored.tasks
 
 
 @collective
@@ -69,9 +78,13 @@ def score_texts(
 
 @collective
 def check(model: Model, reference: Reference, texts: CheckTexts, tasks: TaskRun, work: Work) -> Check:
-    """Without the float model, the checkpoint's own earlier check stands, if nothing that it covers has changed."""
-    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, texts)):
+    """The checkpoint's own earlier check stands if it would only be repeated, or if the float model is gone."""
+    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, texts.asked_for)):
         note(f"{model.history.origin} was not found, so the check that this checkpoint stores is used.")
+        return stored
+    stored = None if tasks.names else stored_check(model, texts.gated)
+    if stored and stored.context == model.decoder.context and has_every_row(stored, texts):
+        note("These weights and ranges were checked on these texts before, so that check is used.")
         return stored
     engine, expected, tokenizer = EagerEngine(model.decoder), EagerEngine(reference.model.decoder), model.tokenizer
 

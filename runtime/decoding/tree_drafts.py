@@ -22,9 +22,9 @@ from torch import Tensor
 from runtime.engines.engine import Tree
 from runtime.model.draft_table import ORDER, Context, DraftTable, Followers, contexts_of, likely_tokens
 
-DOUBT = 1.0
+DOUBT = 3.0
 # What one sighting weighs, where one in the stored table weighs 1.
-PROMPT_WEIGHT, ACCEPTED_WEIGHT, REJECTED_WEIGHT = 1.0, 2.0, 1.0
+PROMPT_WEIGHT, ACCEPTED_WEIGHT, REJECTED_WEIGHT = 2.0, 4.0, 1.5
 
 
 class TreeDrafter:

@@ -12,7 +12,7 @@ using Context = Drafter::Context;
 using Weights = Drafter::Weights;
 
 constexpr int SHARE_STEPS = 256;
-constexpr double SHARPNESS = 2.0, DOUBT = 1.0, PROMPT_WEIGHT = 1.0, ACCEPTED_WEIGHT = 2.0, REJECTED_WEIGHT = 1.0;
+constexpr double SHARPNESS = 2.0, DOUBT = 3.0, PROMPT_WEIGHT = 2.0, ACCEPTED_WEIGHT = 4.0, REJECTED_WEIGHT = 1.5;
 
 Context followed_by(Context context, int64_t token) {
   std::copy(context.begin() + 1, context.end(), context.begin());

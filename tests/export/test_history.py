@@ -132,6 +132,14 @@ def test_the_source_is_known_by_its_weights(source, export, tmp_path):
     assert manifest["solved"]["origin"] == first["solved"]["origin"] and manifest["check"]["context"] == 64
 
 
+def test_a_check_is_repeated_only_if_it_would_differ(source, export):
+    _, first, _ = export("float", "out", "-qmode", "int8", *FAST)
+    _, same, errors = export("out/quantized", "same", "--limit", 2)
+    assert same["check"] == first["check"] and "Eager check" not in errors
+    _, longer, errors = export("out/quantized", "longer", "--limit", 3)
+    assert longer["check"]["text"]["tokens"] > first["check"]["text"]["tokens"] and "Eager check" in errors
+
+
 def test_a_stored_check_does_not_cover_a_changed_checkpoint(source, export, tmp_path):
     export("float", "out", "-qmode", "int8", *FAST)
     shutil.rmtree(source)

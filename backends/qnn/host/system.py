@@ -38,6 +38,7 @@ class ContextInfo:
     compiler: str  # its build
     soc: int  # Qualcomm's number for it
     graphs: dict[str, GraphPorts]
+    spill_fill: int  # the most bytes that any of its graphs parks outside the HTP's own memory
 
 
 class CTensor(Structure):
@@ -65,6 +66,10 @@ class CTensor(Structure):
         return Port(self.name.decode(), self.data_type, tuple(self.dimensions[: self.rank]), encoding)
 
 
+class CGraphBlob(Structure):
+    _fields_ = (("version", c_uint32), ("spill_fill", c_uint64))
+
+
 class CGraph(Structure):
     _fields_ = (
         ("version", c_uint32),
@@ -73,7 +78,10 @@ class CGraph(Structure):
         ("inputs", POINTER(CTensor)),
         ("output_count", c_uint32),
         ("outputs", POINTER(CTensor)),
-        ("rest", c_uint64 * 5),
+        ("updatable_tensors", c_uint64 * 2),
+        ("blob_bytes", c_uint32),
+        ("blob", POINTER(CGraphBlob)),
+        ("rest", c_uint64),
     )
 
     def ports(self) -> GraphPorts:
@@ -135,6 +143,7 @@ def open_context(context: bytes) -> ContextInfo:
         if binary.version != INFO_VERSION or binary.graphs[0].version != INFO_VERSION:
             raise HalfbyteError(f"QNN describes its contexts in a form other than version {INFO_VERSION}.")
         graphs = {graph.name.decode(): graph.ports() for graph in binary.graphs[: binary.graph_count]}
-        return ContextInfo(binary.build.decode(), binary.soc, graphs)
+        spills = [graph.blob.contents.spill_fill for graph in binary.graphs[: binary.graph_count] if graph.blob]
+        return ContextInfo(binary.build.decode(), binary.soc, graphs, max(spills, default=0))
     finally:
         system.free(handle)

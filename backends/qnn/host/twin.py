@@ -46,12 +46,15 @@ def compare(
             compare_settings(delegate, twin_delegate, soc)
             callers[delegate.processed.index].append((plan.name, twin_delegate.processed.index))
 
-    weight_bytes = []
+    (spec,) = phone.program.execution_plan[0].delegates[0].compile_specs
+    weight_bytes, buffer = [], flatbuffer_to_option(spec.value).backend_options.htp_options.max_sf_buf_size
     for number, (segment, methods) in enumerate(callers.items(), 1):
         context, name = phone.segment(segment), f"Context {number} of {len(callers)}"
         info = open_context(context)
         if info.soc != QcomChipset[soc]:
             raise CheckFailed(f"{name} was compiled for a SoC other than {soc}.")
+        if 0 < buffer < info.spill_fill:
+            raise CheckFailed(f"{name} spills more than the buffer that the contexts share.")
         if not identical:
             held, packings = np.sort(hashes(blocks(context))), []
             for method, twin_segment in methods:
@@ -106,12 +109,13 @@ def compare_methods(phone: Contents, twin: Contents) -> None:
 
 
 def compare_settings(delegate: Any, twin_delegate: Any, soc: str) -> None:
-    """The compile spec, which the phone's runtime reads. Only the sharing of weights may differ."""
+    """The compile spec, which the phone's runtime reads. Only the sharing of weights and of memory may differ."""
 
     def settings(specs: list[Any]) -> dict[str, Any]:
         found = {spec.key: flatbuffer_to_option(spec.value) for spec in specs}
         for options in found.values():
-            options.backend_options.htp_options.use_weight_sharing = False
+            htp = options.backend_options.htp_options
+            htp.use_weight_sharing, htp.use_multi_contexts, htp.max_sf_buf_size = False, False, 0
         return found
 
     found = settings(delegate.compile_specs)

@@ -2,21 +2,29 @@
 
 from itertools import combinations, pairwise
 
+import numpy as np
 import pytest
 import torch
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from executorch.exir._serialize._program import deserialize_pte_binary
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
+from backends.ir.graph import Graph, Tensor
 from backends.qnn import shards
+from backends.qnn.constants import per_tensor
 from backends.qnn.host.engine import QnnEngine
+from backends.qnn.lower import Compiler
+from backends.qnn.methods import Methods
 from backends.qnn.socs import find_soc
 from backends.qnn.target import QnnTarget
 from export import llama
 from export.weights.plan import base_plan
+from runtime.engines.pte.contents import read_contents
 from runtime.model.config import parse_config
 from runtime.model.decoder import Decoder
+from runtime.quantized.taps import Encoding
 from runtime.system.errors import Refusal
 
 
@@ -61,3 +69,25 @@ def test_an_8b_model_is_predicted_from_its_shape():
 def test_too_many_shards_are_refused_before_any_work(checkpoint, command, tmp_path):
     status, _, errors = command(llama, "--model", checkpoint, "--shards", 3, "-o", tmp_path / "out")
     assert status == 2 and "at most 2" in errors and "Calibration" not in errors
+
+
+def test_shards_that_spill_share_one_buffer_of_the_largest_size(tmp_path):
+    """Each shard needs all of a tensor twice over, and that is larger than the HTP's own memory."""
+    graph, grid = Graph(), per_tensor(Encoding(1e-3, 2**15, 16))
+    graph.inputs = [Tensor(f"x{rows}", (1, 1, rows, 2048), grid) for rows in (3072, 4096)]
+    for stage, x in enumerate(graph.inputs):
+        graph.stage = stage
+        y = graph.add("Sigmoid", f"{x.name}.y", [x], x.shape, per_tensor(Encoding(2**-16, 0, 16)))
+        axes = {"axes": np.array([2], np.uint32), "keep_dims": np.bool_(True)}
+        peaks = graph.add("ReduceMax", f"{x.name}.peaks", [y], (1, 1, 1, 2048), y.quantization, **axes)
+        peak = graph.add("Softmax", f"{x.name}.peak", [peaks], peaks.shape, y.quantization, axis=np.uint32(3))
+        graph.outputs.append(graph.add("ElementWiseAdd", f"{x.name}.out", [y, peak], x.shape, grid))
+    with Compiler() as compiler:
+        compiler.compile(Methods({"forward": graph}, {}, [range(1), range(1, 2)]), "SM8650", tmp_path / "a.pte")
+        contents = read_contents(tmp_path / "a.pte")
+        delegates = contents.program.execution_plan[0].delegates
+        contexts = [contents.segment(delegate.processed.index) for delegate in delegates]
+        needs = [compiler.call("backends.qnn.host.system:open_context", context).spill_fill for context in contexts]
+    settings = [flatbuffer_to_option(each.compile_specs[0].value).backend_options.htp_options for each in delegates]
+    assert 0 < needs[0] < needs[1]
+    assert [(each.use_multi_contexts, each.max_sf_buf_size) for each in settings] == [(True, needs[1])] * 2
