@@ -52,9 +52,9 @@ class Part(nn.Module):
 
 
 def structure(root: nn.Module) -> Iterator[Hashable]:
-    """All that a trace of `root` depends on: each module's class, its settings, and the shapes of its tensors."""
+    """All that a trace of `root` depends on: each module's class and code, its settings, and the shapes of its tensors."""
     for path, module in root.named_modules():
-        yield path, type(module)
+        yield path, type(module).__qualname__, type(module).forward
         for name, setting in vars(module).items():
             if not name.startswith("_") and name not in NOT_TRACED:
                 yield name, repr(setting)

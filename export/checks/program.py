@@ -122,7 +122,7 @@ def try_window(
 
 def make(call: Call, engine: Engine, eager: EagerEngine) -> Tensor:
     engine.seek(call.start, eager)
-    engine.method = call.method
+    engine.forced_method = call.method
     tokens = eager.held[call.start : call.end]
     return engine.read(tokens)[None] if call.last_only else engine.feed(tokens)
 

@@ -53,7 +53,8 @@ class Lookup:
     def draft(self, token: int, width: int, depth: int) -> Tree:
         """`token`, and the guess that promises the most tokens for its time."""
         self.append(token)
-        self.guesses = draft = []
+        draft: list[int] = []
+        self.guesses = draft
         cost, most = self.cost, min(width - 1, depth)
         chance = expected = 1.0
         while self.matched and len(draft) < most:

@@ -45,7 +45,7 @@ class Engine(ABC):
     draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
     longest_draft: int = 15
     drafts: DraftTable | None = None  # set if it checks a tree of drafts for about the cost of one token
-    method: str | None = None  # for verification: the one method of a program that calls must go to
+    forced_method: str | None = None  # for verification: the one method of a program that calls must go to
     calls: int = 0  # of `try_tree`, so far
     ranks: int = 1  # processes that each hold a part of the model, and must all make every call
     seconds: float = 0.0  # spent inside the model so far

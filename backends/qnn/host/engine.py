@@ -64,11 +64,8 @@ class QnnEngine(ProgramEngine):
         return (torch.from_numpy(logits[0]).float() - self.zero) * self.scale
 
     def run(self, tokens: Sequence[int]) -> Tensor:
-        if self.method:
-            tree, path = among_decoys(tokens, self.further[self.method].width)
-            logits = self.run_further(self.further[self.method], tree)
-            self.call("keep", path, self.position)
-            return logits[path]
+        if self.forced_method:
+            return self.run_among_decoys(self.further[self.forced_method], tokens)
         pieces, done = [], 0
         while done < len(tokens):
             start = self.position + done
@@ -79,6 +76,12 @@ class QnnEngine(ProgramEngine):
             done += len(piece)
         logits, *self.probes = (np.concatenate(parts, 1) for parts in zip(*pieces, strict=True))
         return self.decoded(logits)
+
+    def run_among_decoys(self, shape: Shape, tokens: Sequence[int]) -> Tensor:
+        tree, path = among_decoys(tokens, shape.width)
+        logits = self.run_further(shape, tree)
+        self.call("keep", path, self.position)
+        return logits[path]
 
     def run_further(self, shape: Shape, tree: Tree) -> Tensor:
         if self.twins and not self.call("holds", shape.method):

@@ -44,7 +44,7 @@ def test_a_further_method_that_is_not_its_twin_is_found(bundle):
     with QnnEngine(
         bundle[0] / "emulator.pte", Twins(lambda: model.decoder, program, bundle[0] / "model.pte")
     ) as engine:
-        engine.method = "forward_16_of_160"
+        engine.forced_method = "forward_16_of_160"
         with pytest.raises(HalfbyteError, match="ports and encodings of forward_16_of_160"):
             engine.feed([5, 6, 7])
 
