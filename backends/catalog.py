@@ -47,6 +47,7 @@ class TargetOptions:
     prefill_len: int | None = None
     shards: int | None = None
     embedding_group: int | None = None
+    further_methods: bool = True
 
 
 class Backend(ABC):

@@ -89,6 +89,10 @@ class Target(ABC):
     @abstractmethod
     def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost: ...
 
+    def savings(self, decoder: Decoder) -> list[str]:
+        """Its own options that would lower that cost."""
+        return []
+
     def runner_settings(self, decoder: Decoder) -> RunnerSettings | None:
         """Those of its stock runner. None if that reads all it needs from the program, as `TextLLMRunner` does."""
         return None

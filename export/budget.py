@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -248,9 +249,10 @@ def free_memory() -> float:
     return free
 
 
-def require(budget: Budget, device: torch.device, folder: Path) -> None:
-    """`folder` holds the work, of which an earlier run may have done some."""
-    smaller = "Try a lower --max_seq_len, --effort quick, fewer --calibration_samples, or --eval-only"
+def require(budget: Budget, device: torch.device, folder: Path, savings: Sequence[str] = ()) -> None:
+    """`folder` holds the work, of which an earlier run may have done some. `savings` are the target's options."""
+    options = ["a lower --max_seq_len", "--effort quick", "fewer --calibration_samples", *savings]
+    smaller = f"Try {', '.join(options)}, or --eval-only"
     if budget.memory > (free := free_memory()):
         raise Refusal(
             f"This takes about {budget.memory / GIB:.1f} GiB of memory, and {free / GIB:.1f} is free. {smaller}."

@@ -130,7 +130,7 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     sample_length = user_samples(model, options.calibration, documents, samples).shape[1]
     window = min(texts.longest, model.decoder.context)
     estimate = budget.estimate(model.decoder, grids, settings, not keeps_weights, window, sample_length)
-    budget.require(estimate, device, scratch)
+    budget.require(estimate, device, scratch, target.savings(model.decoder) if target and recipe.lowers else ())
     if target and (recipe.lowers or sized):  # a size is measured by compiling
         rehearse(model, grids, target)
     if solves_again:

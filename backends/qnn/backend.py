@@ -74,8 +74,8 @@ class Qnn(Backend):
     def target(self, options: TargetOptions) -> Target:
         from backends.qnn.target import QnnTarget
 
-        inplace = options.kv_cache == "inplace"
-        return QnnTarget(find_soc(options.soc_model), inplace, options.prefill_len, options.shards, options.kv_bits)
+        soc, inplace = find_soc(options.soc_model), options.kv_cache == "inplace"
+        return QnnTarget(soc, inplace, options.prefill_len, options.shards, options.kv_bits, options.further_methods)
 
     def engine(self, path: Path) -> Engine:
         from backends.qnn.host.engine import QnnEngine

@@ -42,15 +42,15 @@ def balanced(sizes: list[float], count: int) -> list[range]:
     return best(len(sizes), count)[1]
 
 
-def choose_shards(sizes: list[float], forced: int | None = None) -> list[range]:
-    """The fewest shards that fit, or the number asked for."""
+def choose_shards(sizes: list[float], forced: int | None = None, least: int = 1) -> list[range]:
+    """The fewest shards that fit, from `least` up; or the number asked for."""
     if forced and forced > len(sizes):
         raise Refusal(f"--shards may be at most {len(sizes)}, the number of layers.")
     if max(sizes) > CONTEXT_LIMIT:
         raise Refusal(
             f"A layer with the embedding or the head takes {max(sizes) / 2**30:.1f} GiB, and an HTP context holds 2."
         )
-    for count in range(forced or 1, len(sizes) + 1):
+    for count in range(forced or min(least, len(sizes)), len(sizes) + 1):
         shards = balanced(sizes, count)
         if max(sum(sizes[layer] for layer in shard) for shard in shards) <= CONTEXT_LIMIT:
             break

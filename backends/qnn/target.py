@@ -16,7 +16,7 @@ from backends.qnn import encodings
 from backends.qnn.backend import EMULATOR_PTE, QnnProgram
 from backends.qnn.build import for_chip, takes_window_mask
 from backends.qnn.contract import Shape, further_shapes
-from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost
+from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost, shards_for_memory
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.host.further import Twins
 from backends.qnn.lower import Compiler, build_program
@@ -69,6 +69,7 @@ class QnnTarget(Target):
     prefill: int | None = None
     shards: int | None = None
     kv_bits: int | None = None
+    further_methods: bool = True
     longest_context = 32_768  # attention's weights have 16 bits, and an even spread then leaves each only two steps
 
     @property
@@ -100,9 +101,13 @@ class QnnTarget(Target):
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
         self.prefill_length(decoder)
-        sizes = layer_sizes(decoder, grids)
-        if len(shards := choose_shards(sizes, self.shards)) > 1 and not self.shards:
-            note(f"This model takes about {sum(sizes) / 2**30:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
+        if len(shards := self.cut(decoder, grids)) > 1 and not self.shards:
+            size = sum(layer_sizes(decoder, grids)) / 2**30
+            note(f"This model takes about {size:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
+
+    def cut(self, decoder: Decoder, grids: Mapping[str, Grid]) -> list[range]:
+        least = shards_for_memory(decoder, len(self.further_shapes(decoder)))
+        return choose_shards(layer_sizes(decoder, grids), self.shards, least)
 
     @property
     def shares_weights(self) -> bool:
@@ -111,10 +116,14 @@ class QnnTarget(Target):
 
     def further_shapes(self, decoder: Decoder) -> list[Shape]:
         """Without shared weights, each further method would hold them all again."""
-        return further_shapes(self.prefill_length(decoder), decoder.context) if self.shares_weights else []
+        wanted = self.further_methods and self.shares_weights
+        return further_shapes(self.prefill_length(decoder), decoder.context) if wanted else []
 
     def checks_trees(self, decoder: Decoder) -> bool:
         return bool(self.further_shapes(decoder))
+
+    def savings(self, decoder: Decoder) -> list[str]:
+        return ["more --shards", *(["--no-further-methods"] if self.further_shapes(decoder) else [])]
 
     def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost:
         files = 2 if verifies and self.shares_weights else 1
@@ -139,7 +148,7 @@ class QnnTarget(Target):
         return min(length, window or length)
 
     def build(self, model: Model) -> Methods:
-        shards = choose_shards(layer_sizes(model.decoder, grids_of(model.decoder)), self.shards)
+        shards = self.cut(model.decoder, grids_of(model.decoder))
         prefill, further = self.prefill_length(model.decoder), self.further_shapes(model.decoder)
         return for_chip(build_program(model, prefill, shards, further=further), self.soc)
 

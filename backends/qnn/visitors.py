@@ -151,6 +151,13 @@ def arithmetic(kind: str) -> Callable[..., Tensor]:
     return lambda site, *inputs: site.add(kind, list(inputs))
 
 
+def add(site: Site, *terms: Tensor) -> Tensor:
+    """A head's key offsets are repeated for each token, which is quicker than to broadcast them."""
+    if site.head is not None:
+        terms = tuple(spread(site, x, (1,) * (len(site.shape) - len(x.shape)) + x.shape, site.shape) for x in terms)
+    return site.add("ElementWiseAdd", list(terms))
+
+
 def multiply(site: Site, *factors: Tensor) -> Tensor:
     """On narrow heads, QNN 2.53 may give a call's later tokens the rotary rows of its first. They get more channels."""
     has_heads = len(site.shape) == 4
@@ -256,7 +263,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.index_select.default: select,
     aten.rms_norm.default: rms_norm,
     aten.softmax.int: softmax,
-    aten.add.Tensor: arithmetic("ElementWiseAdd"),
+    aten.add.Tensor: add,
     aten.mul.Tensor: multiply,
     aten.div.Tensor: arithmetic("ElementWiseDivide"),
     aten.abs.default: magnitude,

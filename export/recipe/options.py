@@ -56,6 +56,9 @@ class Recipe:
         None, MODEL, "QNN: concat (default) for Qualcomm's runner, inplace for TextLLMRunner", choices=CACHES
     )
     shards: int | None = option(None, MODEL, "HTP contexts (default: the fewest that hold the model)", least=1)
+    further_methods: bool = option(
+        True, MODEL, "QNN: also compile what only our runner calls, to check drafts and to start in a short context"
+    )
 
     quantization_mode: str | None = option(
         None, WEIGHTS, "SCHEME-SOLVER (default: a quantized model's own, else 16a4w-hqq)", "-qmode"
@@ -180,7 +183,13 @@ class Recipe:
     @property
     def target_options(self) -> TargetOptions:
         return TargetOptions(
-            self.soc_model, self.kv_cache, self.kv_bits, self.prefill_len, self.shards, self.embedding_group
+            self.soc_model,
+            self.kv_cache,
+            self.kv_bits,
+            self.prefill_len,
+            self.shards,
+            self.embedding_group,
+            self.further_methods,
         )
 
     @property

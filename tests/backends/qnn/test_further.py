@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from backends.qnn.contract import TREE_WIDTH, Shape, further_shapes
 from backends.qnn.host.engine import QnnEngine, among_decoys
 from backends.qnn.host.further import Twins
@@ -26,6 +27,13 @@ def test_only_the_phones_file_has_the_tree_and_it_is_verified(bundle):
     assert [method.name for method in methods(folder / "emulator.pte")] == stock
     assert [method.name for method in methods(folder / "model.pte")] == [*stock, "forward_16_of_160"]
     assert manifest["verification"]["kl"]["forward_16_of_160 at its context's end"] < 0.002
+
+
+def test_they_can_be_left_out(bundle):
+    model = api.load(bundle[0] / "quantized")
+    assert len(tiny.settings().target.build(model).graphs) == 3
+    program = tiny.settings(further_methods=False).target.build(model)
+    assert list(program.graphs) == ["kv_forward", "prefill_forward"] and "get_draft_table" not in program.constants
 
 
 def test_a_bundle_drafts_on_the_emulator_with_the_table_of_its_checkpoint(echo_bundle):

@@ -66,6 +66,19 @@ def test_an_8b_model_is_predicted_from_its_shape():
         shards.choose_shards(sizes, 2)
 
 
+def test_further_methods_cut_a_3b_model_so_that_compiling_takes_no_more_memory():
+    shape = {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16}
+    with torch.device("meta"):
+        decoder = Decoder(
+            parse_config({"model_type": "llama", "vocab_size": 128256, "num_key_value_heads": 4, **shape}), 512
+        )
+    plan = base_plan(decoder, tiny.settings().grids)
+    targets = [tiny.settings(further_methods=wanted).target for wanted in (False, True)]
+    assert [len(target.cut(decoder, plan)) for target in targets] == [1, 2]
+    without, with_them = (target.cost(decoder, 1.9e9, True).compiling_memory for target in targets)
+    assert with_them < without
+
+
 def test_too_many_shards_are_refused_before_any_work(checkpoint, command, tmp_path):
     status, _, errors = command(llama, "--model", checkpoint, "--shards", 3, "-o", tmp_path / "out")
     assert status == 2 and "at most 2" in errors and "Calibration" not in errors
