@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import tiny
+import warm_children
 from export.pipeline import export
 from export.recipe.options import Recipe
 
@@ -25,6 +26,13 @@ def own_cache(tmp_path_factory):
     """Exports note there where their sources are."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_qnn_children():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("runtime.system.child.subprocess", warm_children.Subprocess())
         yield
 
 

@@ -52,7 +52,7 @@ class Part(nn.Module):
 
 
 def structure(root: nn.Module) -> Iterator[Hashable]:
-    """All that a trace of `root` depends on: each module's class and code, its settings, and the shapes of its tensors."""
+    """All that a trace of `root` depends on: each module's class and code, its settings, and its tensors' shapes."""
     for path, module in root.named_modules():
         yield path, type(module).__qualname__, type(module).forward
         for name, setting in vars(module).items():

@@ -1,8 +1,15 @@
+import subprocess
+
 import pytest
 
 from backends.qnn.host.process import QnnProcess
 from runtime.qnn.sdk import library_folder
 from runtime.system.errors import HalfbyteError, Refusal
+
+
+@pytest.fixture(autouse=True)
+def fresh_children(monkeypatch):
+    monkeypatch.setattr("runtime.system.child.subprocess", subprocess)
 
 
 def test_a_crash_in_the_child_is_a_clear_error():
