@@ -33,10 +33,10 @@ def time_once(engine: Engine, tokenizer: Tokenizer, prompt: Sequence[int], count
     tokens = generate(engine, endless, prompt, count, decoding)
     began = time.perf_counter()
     first = next(tokens)
-    prefilled, inside, calls = time.perf_counter(), engine.seconds, engine.calls
+    prefilled, inside, calls = time.perf_counter(), engine.seconds, engine.decode_calls
     "".join(stream(endless, [first], tokens))
     prefill, decode = prefilled - began, time.perf_counter() - prefilled
-    overhead, calls = 1 - (engine.seconds - inside) / decode, engine.calls - calls
+    overhead, calls = 1 - (engine.seconds - inside) / decode, engine.decode_calls - calls
     return Timing(prefill, len(prompt) / prefill, (count - 1) / decode, overhead, (count - 1) / calls)
 
 

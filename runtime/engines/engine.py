@@ -46,7 +46,7 @@ class Engine(ABC):
     longest_draft: int = 15
     drafts: DraftTable | None = None  # set if it checks a tree of drafts for about the cost of one token
     forced_method: str | None = None  # for verification: the one method of a program that calls must go to
-    calls: int = 0  # of `try_tree`, so far
+    decode_calls: int = 0  # of `try_tree`, so far
     ranks: int = 1  # processes that each hold a part of the model, and must all make every call
     seconds: float = 0.0  # spent inside the model so far
 
@@ -84,7 +84,7 @@ class Engine(ABC):
         began = time.perf_counter()
         logits = self.run_tree(tree)
         self.seconds += time.perf_counter() - began
-        self.calls += 1
+        self.decode_calls += 1
         return logits
 
     def keep(self, tree: Tree, path: Sequence[int]) -> None:

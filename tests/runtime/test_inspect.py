@@ -15,6 +15,7 @@ def test_it_lists_the_methods_and_what_the_phone_needs(bundle, command):
     facts = json.loads(command(inspect, bundle[0], "--json")[1])
     decode, size = facts["methods"][0], facts["files"]["model.pte"]["bytes"]
     assert decode["inputs"][:2] == ["int [1, 1]", "uint16 [1, 1, 1, 160]"] and decode["operators"] == []
+    size -= facts["files"]["quantized/drafts.npy"]["bytes"]  # the program holds that table too
     assert 0.9 * size < decode["partition_bytes"] < size
 
 

@@ -82,8 +82,8 @@ def with_window(model, window):
     ids=["concat", "in place"],
 )
 def test_rope_that_sticks_on_qnn_fails_the_export(long_checkpoint, command, tmp_path, monkeypatch, first, flags):
-    def stuck(*arguments):
-        program = build_program(*arguments)
+    def stuck(*arguments, **options):
+        program = build_program(*arguments, **options)
         for op in (op for graph in program.graphs.values() for op in graph.ops):
             table = op.inputs[0]
             if op.kind == "Gather" and table.name.startswith("positions."):

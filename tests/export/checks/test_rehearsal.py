@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from backends.ir import trace
-from backends.qnn import visitors
+from backends.qnn import heads
 from export import api, llama
 from export.checks.rehearsal import rehearse, stand_in
 from export.transforms import keys
@@ -16,7 +16,7 @@ from runtime.quantized.taps import encodings
 
 
 def test_a_graph_that_cannot_be_built_is_refused_before_any_work(checkpoint, command, tmp_path, monkeypatch):
-    monkeypatch.delitem(visitors.VISITORS, torch.ops.aten.sigmoid.default)
+    monkeypatch.delitem(heads.HEAD_VISITORS, torch.ops.aten.sigmoid.default)
     status, _, errors = command(llama, "--model", checkpoint, "--max_seq_len", 64, "-o", tmp_path / "out")
     assert status == 2 and "No visitor builds aten.sigmoid" in errors
     assert "Calibration" not in errors and not list(tmp_path.iterdir())

@@ -314,6 +314,7 @@ def test_a_kl_target_is_met_with_only_some_layers_promoted(checkpoint):
 
 def test_more_text_at_max_goes_to_distillation_and_not_into_memory(trial, monkeypatch):
     monkeypatch.setitem(EFFORTS, "max", replace(EFFORTS["max"], gradient_samples=8, layer_samples=16))
+    monkeypatch.setattr(distillation, "CODE_TOKENS", 1000 * CONTEXT)  # this model has far fewer codes than a real one
     held, fit_blocks = [], layerwise.LayerwiseFit.fit_blocks
 
     def noting(self, fitter, decoder, samples, work):

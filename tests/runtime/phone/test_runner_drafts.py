@@ -34,8 +34,8 @@ def program(request, tmp_path_factory):
 def written(program, prompt, decoding):
     tokenizer, engine = program
     engine.rewind()
-    engine.calls = 0
-    return list(generate(engine, tokenizer, prompt, 999, decoding)), engine.calls
+    engine.decode_calls = 0
+    return list(generate(engine, tokenizer, prompt, 999, decoding)), engine.decode_calls
 
 
 @pytest.mark.parametrize("length", [3, 50], ids=["from the short context", "a prompt that outgrows it"])
