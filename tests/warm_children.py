@@ -41,6 +41,9 @@ class Forked:
             end.close()
         self.kill = self.process.kill
 
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
     def wait(self):
         self.process.join()
         return self.process.exitcode

@@ -57,11 +57,11 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         stored = work.keep("calibration", lambda: vars(gather(model, options.calibration, documents, count)))
         calibration = Calibration(**stored)
 
-    drafts = None
+    model = replace(model, drafts=None)
     if target and target.checks_trees(source):
         with stage("Draft table"):
             rows = work.keep("drafts", lambda: torch.from_numpy(draft_table(model, calibration.own).rows))
-            drafts = DraftTable(rows.numpy().copy())
+            model = replace(model, drafts=DraftTable(rows.numpy().copy()))  # now, since a size target counts it
 
     # With a goal, the target's activations and graphs also decide which layers are promoted.
     work = work.part(
@@ -81,7 +81,7 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
             solved = Solved(solve_data_free(exact, plan, SOLVERS[solver.name], work))
             scores.add(f"transforms, then {solver.name}" if solver.effort.refined else solver.name, solved.decoder)
     round_gains_as_stored(solved.decoder)
-    quantized = replace(model, decoder=solved.decoder, drafts=drafts)
+    quantized = replace(model, decoder=solved.decoder)
 
     work = work.part("activations", target)
     scores = scores.continued(work)

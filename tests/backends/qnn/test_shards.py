@@ -87,14 +87,12 @@ def test_too_many_shards_are_refused_before_any_work(checkpoint, command, tmp_pa
 def test_shards_that_spill_share_one_buffer_of_the_largest_size(tmp_path):
     """Each shard needs all of a tensor twice over, and that is larger than the HTP's own memory."""
     graph, grid = Graph(), per_tensor(Encoding(1e-3, 2**15, 16))
-    graph.inputs = [Tensor(f"x{rows}", (1, 1, rows, 2048), grid) for rows in (768, 1024)]
+    graph.inputs = [Tensor(f"x{rows}", (1, 1, rows, rows), grid) for rows in (1024, 1536)]
     for stage, x in enumerate(graph.inputs):
         graph.stage = stage
         y = graph.add("Sigmoid", f"{x.name}.y", [x], x.shape, per_tensor(Encoding(2**-16, 0, 16)))
-        axes = {"axes": np.array([2], np.uint32), "keep_dims": np.bool_(True)}
-        peaks = graph.add("ReduceMax", f"{x.name}.peaks", [y], (1, 1, 1, 2048), y.quantization, **axes)
-        peak = graph.add("Softmax", f"{x.name}.peak", [peaks], peaks.shape, y.quantization, axis=np.uint32(3))
-        graph.outputs.append(graph.add("ElementWiseAdd", f"{x.name}.out", [y, peak], x.shape, grid))
+        turned = graph.add("Transpose", f"{x.name}.t", [y], x.shape, y.quantization, perm=np.array([0, 1, 3, 2], "uint32"))
+        graph.outputs.append(graph.add("ElementWiseAdd", f"{x.name}.out", [y, turned], x.shape, grid))
     with Compiler() as compiler:
         compiler.compile(Methods({"forward": graph}, {}, [range(1), range(1, 2)]), "QCM6490", tmp_path / "a.pte")
         contents = read_contents(tmp_path / "a.pte")

@@ -334,14 +334,7 @@ def test_layers_too_wide_for_a_full_hessian_are_still_solved_and_ranked(trial, k
 
 def test_a_size_target_counts_the_compiled_graphs(bundle, checkpoint, command, tmp_path):
     smallest = (bundle[0] / "model.pte").stat().st_size
-    flags = (
-        "--max_seq_len=160",
-        "--prefill_len=64",
-        "--limit=1",
-        "--max_kl=1",
-        "--no-verify",
-        "--calibration_samples=16",
-    )
+    flags = "--max_seq_len=160", "--prefill_len=64", "--limit=1", "--max_kl=1", "--no-verify"
     target = (smallest + 30_000) / 1e6
     assert command(llama, "--model", checkpoint, *flags, "--target_size", target, "-o", tmp_path)[0] == 0
     assert smallest < (tmp_path / "model.pte").stat().st_size <= smallest + 30_000
