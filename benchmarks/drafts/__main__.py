@@ -79,7 +79,9 @@ def main():
         engine.decode_calls, prompt = 0, model.tokenizer.encode_chat([{"role": "user", "content": question}])
         answer = list(generate(engine, model.tokenizer, prompt, args.max_new_tokens, decoding))
         decoded, loops = engine.position - len(prompt), ends_in_loop(answer)
-        print(f"{decoded:4} tokens in {engine.decode_calls:3} calls{', looping' if loops else ''}: {question}", flush=True)
+        print(
+            f"{decoded:4} tokens in {engine.decode_calls:3} calls{', looping' if loops else ''}: {question}", flush=True
+        )
         if not loops:
             tokens, calls = tokens + decoded, calls + engine.decode_calls
     print(f"{tokens / calls:.2f} tokens a call")

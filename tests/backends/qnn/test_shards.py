@@ -91,7 +91,9 @@ def test_shards_that_spill_share_one_buffer_of_the_largest_size(tmp_path):
     for stage, x in enumerate(graph.inputs):
         graph.stage = stage
         y = graph.add("Sigmoid", f"{x.name}.y", [x], x.shape, per_tensor(Encoding(2**-16, 0, 16)))
-        turned = graph.add("Transpose", f"{x.name}.t", [y], x.shape, y.quantization, perm=np.array([0, 1, 3, 2], "uint32"))
+        turned = graph.add(
+            "Transpose", f"{x.name}.t", [y], x.shape, y.quantization, perm=np.array([0, 1, 3, 2], "uint32")
+        )
         graph.outputs.append(graph.add("ElementWiseAdd", f"{x.name}.out", [y, turned], x.shape, grid))
     with Compiler() as compiler:
         compiler.compile(Methods({"forward": graph}, {}, [range(1), range(1, 2)]), "QCM6490", tmp_path / "a.pte")
