@@ -18,6 +18,7 @@ SERVER, OWNER = multiprocessing.get_context("forkserver"), os.getpid()
 
 def serve(requests, replies, log, folder, environment):
     os.environ.update(environment)
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     os.chdir(folder)
     for source, target in ((requests.fileno(), 0), (replies.fileno(), 1), (os.open(log, os.O_WRONLY), 2)):
         os.dup2(source, target)
