@@ -1,7 +1,7 @@
 """Builds attention one head at a time, from a trace that has all heads at once.
 
-The HTP tiles a tensor's second axis in eights, so [1, heads, N, D] wastes most of each tile and costs transposes. Cut
-straight from the projections, each head is [1, 1, N, D], and its rotation, scores and softmax overlap the next head's.
+By the compiler's estimate, ops on [1, heads, N, D] take far more cycles than the same ops on each head's [1, 1, N, D],
+RoPE most of all. So each head is cut straight from its projection, which also needs no transpose.
 
 Tracing every head would be slow. So `split_heads` gives a `Heads`, and any visitor that meets one is run for each head.
 """
@@ -106,7 +106,7 @@ def repeat_heads(site: Site, x: Heads, count: int, _axis: int) -> Heads:
 def hide(site: Site, scores: Tensor, mask: Tensor) -> Tensor:
     """Where the mask is not 0, the row's least score less `HIDDEN_BY`. The softmax then gives what adding it would.
 
-    The compiler fuses just these ops with the softmax, which halves the cost of attention over a long context.
+    The compiler fuses just these ops with the softmax, which saves most over a long context.
     """
     graph, encoding = site.graph, constants.per_tensor(encoding_of(site, f"{site.path}.masked"))
     assert mask.quantization

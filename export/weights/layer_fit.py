@@ -10,7 +10,7 @@ from torch import Tensor
 from export.precision import batched
 from export.recipe.settings import SolverOptions
 from export.solvers import SOLVERS
-from export.solvers.hessians import Feedback, cholesky, damped, factor, moments
+from export.solvers.hessians import Feedback, cholesky, damped, factor, moments, reordered
 from export.solvers.rounding import compensate
 from export.weights.fisher import OutputHessians, height, row_groups
 from export.weights.plan import Plan
@@ -164,7 +164,7 @@ class BlockFit:
                 members = [at for at, own in enumerate(grids) if own == grid]
                 chosen = torch.cat([places[at] for at in members])
                 parts = {layers[at]: spans[at] for at in members}
-                yield Stack(parts, grid, None if hessian is None else hessian[chosen[:, None], chosen])
+                yield Stack(parts, grid, None if hessian is None else reordered(hessian, chosen))
 
     @collective
     def round(self, team: str, layers: list[Linear], columns: Feedback) -> None:

@@ -16,7 +16,6 @@ tokens that a call is expected to accept.
 import heapq
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from runtime.engines.engine import Tree
@@ -55,9 +54,8 @@ class TreeDrafter:
     def draft(self, token: int, width: int, depth: int) -> Tree:
         """Up to `width` nodes from `token`, and none more than `depth` below it."""
         tree, self.contexts = Tree([], []), []
-        waiting = [
-            (-1.0, -1, token, 0)
-        ]  # minus a node's chance, so that the best is least; its parent, token and level
+        # For each node: minus its chance, so that the best is least; its parent, its token and its level.
+        waiting = [(-1.0, -1, token, 0)]
         while waiting and len(tree.tokens) < width:
             minus_chance, parent, token, level = heapq.heappop(waiting)
             self.contexts.append((*(self.contexts[parent] if level else self.recent), token)[-ORDER:])
@@ -69,7 +67,7 @@ class TreeDrafter:
 
     def review(self, logits: Tensor, path: Sequence[int]) -> None:
         """Learn from the logits of the latest tree, of which the nodes on `path` were accepted."""
-        tokens, shares = (np.asarray(part.cpu()).tolist() for part in likely_tokens(logits))
+        tokens, shares = (part.tolist() for part in likely_tokens(logits))
         for node, context in enumerate(self.contexts):
             weight = ACCEPTED_WEIGHT if node in path else REJECTED_WEIGHT
             self.learn(context, dict(zip(tokens[node], shares[node], strict=True)), weight)
