@@ -48,6 +48,7 @@ class TargetOptions:
     shards: int | None = None
     embedding_group: int | None = None
     further_methods: bool = True
+    lookahead: bool = False
 
 
 class Backend(ABC):

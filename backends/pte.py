@@ -3,22 +3,28 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from executorch.exir import schema
+from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from backends.runners import Constant
-from runtime.engines.pte.text_runner import cache_name
 
 TYPES = {"uint8": "BYTE", "int8": "CHAR", "uint16": "UINT16", "int32": "INT", "int64": "LONG"}
 TYPES |= {"float16": "HALF", "float32": "FLOAT", "bool": "BOOL"}
 SCALARS = {bool: schema.Bool, int: schema.Int, float: schema.Double}
 ALIGNMENT = 64  # of each tensor in planned memory; XNNPACK also reads up to 16 bytes past the end of one
+
+
+def layout(shape: Sequence[int], dynamic: bool) -> dict[str, Any]:
+    order = list(range(len(shape)))
+    return {"sizes": list(shape), "dim_order": order, "shape_dynamism": schema.TensorShapeDynamism(int(dynamic))}
 
 
 class Method:
@@ -51,10 +57,18 @@ class Method:
         index = self.file.buffers.setdefault(data.tobytes(), len(self.file.buffers))
         return self.describe(data.dtype.name, data.shape, index, None, False)
 
+    def view(self, tensor: int, shape: Sequence[int]) -> int:
+        """A dynamic tensor in the memory of a planned one."""
+        return self.value(replace(self.values[tensor].val, **layout(shape, dynamic=True), extra_tensor_info=None))
+
+    def name_tensor(self, tensor: int, name: str) -> None:
+        """Lets the host reach it."""
+        self.values[tensor].val.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=name)
+
     def describe(self, dtype: str, shape: Sequence[int], buffer: int, place: Any, dynamic: bool) -> int:
-        kind, order = schema.ScalarType[TYPES[dtype]], list(range(len(shape)))
-        dynamism = schema.TensorShapeDynamism(int(dynamic))
-        return self.value(schema.Tensor(kind, 0, list(shape), order, False, 0, buffer, place, dynamism))
+        memory = {"storage_offset": 0, "data_buffer_idx": buffer, "allocation_info": place}
+        kind = schema.ScalarType[TYPES[dtype]]
+        return self.value(schema.Tensor(kind, requires_grad=False, layout=0, **memory, **layout(shape, dynamic)))
 
     def delegate(self, backend: str, blob: bytes, arguments: list[int], **specs: bytes) -> None:
         """Methods that call the same blob share it."""
@@ -76,6 +90,20 @@ class Method:
         """One of the runtime's operations on two scalars. `result` shows the type of the answer."""
         return self.kernel(f"executorch_prim::{name}.Scalar", [left, right, self.scalar(result)], False)
 
+    def length(self, tensor: int) -> int:
+        """Along its second axis."""
+        return self.kernel("aten::sym_size.int", [tensor, self.scalar(1), self.scalar(0)], False)
+
+    def sliced(self, source: int, start: int, end: int, result: int, axis: int = 1) -> int:
+        """As in Python, an `end` past the last index stands for the last."""
+        return self.kernel(
+            "aten::slice_copy.Tensor_out", [source, self.scalar(axis), start, end, self.scalar(1), result]
+        )
+
+    def resized(self, tensor: int, sizes: list[int]) -> int:
+        """Gives a dynamic tensor another shape, and leaves its bytes as they are."""
+        return self.kernel("aten::empty.out", [self.value(schema.IntList(sizes)), self.scalar(None), tensor])
+
     def move(self, source: int, target: int) -> None:
         self.steps.append(schema.MoveCall(source, target))
 
@@ -87,27 +115,17 @@ class Method:
         jump.destination_instruction = len(self.steps)
 
     @contextmanager
-    def counting(self, end: int) -> Iterator[tuple[int, int]]:
-        """The steps inside run for each number below `end`. Gives that number and the next."""
+    def counting(self, end: int) -> Iterator[int]:
+        """The steps inside run for each number from 1 to `end`, which they are given."""
         self.move(self.scalar(0), index := self.scalar(0))
         top = len(self.steps)
         with self.when(self.primitive("lt", index, end, False)):
             following = self.primitive("add", index, self.scalar(1))
-            yield index, following
+            yield following
             self.move(following, index)
             self.steps.append(schema.JumpFalseCall(self.scalar(False), top))
 
-    def name_caches(self) -> None:
-        """Lets verification reach them. A cache is a tensor of fixed shape that `update_cache` writes into."""
-        calls = (step for step in self.steps if isinstance(step, schema.KernelCall))
-        written = {call.args[1] for call in calls if self.operators[call.op_index].name == "llama::update_cache"}
-        tensors = (self.values[index].val for index in sorted(written))
-        caches = (tensor for tensor in tensors if tensor.shape_dynamism == schema.TensorShapeDynamism.STATIC)
-        for index, cache in enumerate(caches):
-            cache.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=cache_name(index))
-
     def finish(self, inputs: list[int], outputs: list[int]) -> None:
-        self.name_caches()
         chain = schema.Chain(inputs, outputs, [schema.Instruction(step) for step in self.steps], None)
         arenas, trees = [0, self.memory] if self.memory else [0], schema.ContainerMetadata("", "")
         parts = self.values, inputs, outputs, [chain], self.operators, self.delegates, arenas
@@ -119,6 +137,11 @@ class File:
         self.plans: list[Any] = []
         self.blobs: dict[bytes, int] = {}
         self.buffers = {b"": 0}  # constant 0 means "none"
+        self.named = NamedDataStore()
+
+    def name_data(self, name: str, data: bytes) -> None:
+        """A delegate finds it by this name."""
+        self.named.add_named_data(name, data, ALIGNMENT)
 
     def write(self, path: Path, constants: Mapping[str, Constant], alignment: int = 128) -> None:
         """Each constant becomes a method that returns it."""
@@ -129,6 +152,7 @@ class File:
         data, none = [schema.BackendDelegateInlineData(blob) for blob in self.blobs], schema.SubsegmentOffsets(0, [])
         buffers = [schema.Buffer(buffer) for buffer in self.buffers]
         program = schema.Program(EXECUTORCH_SCHEMA_VERSION, self.plans, buffers, data, [], none)
-        pte = serialize_pte_binary(PTEFile(program), extract_delegate_segments=True, segment_alignment=alignment)
+        contents = PTEFile(program, named_data=self.named.get_named_data_store_output())
+        pte = serialize_pte_binary(contents, extract_delegate_segments=True, segment_alignment=alignment)
         with path.open("wb") as file:
             pte.write_to_file(file)

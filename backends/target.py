@@ -70,6 +70,7 @@ class Target(ABC):
     longest_context: ClassVar[int]
     # Each linear layer rounds its inputs to 8 bits, token by token. With neither this nor `static`, they stay float.
     rounds_per_token: ClassVar[bool] = False
+    float16_cache: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -119,8 +120,8 @@ class Target(ABC):
         """None if its activations have no fixed ranges. `Backend.static_ranges` must say the same."""
         return None
 
-    def checks_trees(self, decoder: Decoder) -> bool:
-        """Whether its program can check a tree of drafts, and so has a use for the model's draft table."""
+    def checks_drafts(self, decoder: Decoder) -> bool:
+        """Whether its program can check drafts, and so has a use for the model's draft table."""
         return False
 
     def remedies(self, decoder: Decoder) -> list[str]:

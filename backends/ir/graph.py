@@ -71,7 +71,9 @@ class Graph:
     ) -> Tensor:
         """`encoding` is the result's quantization, or its plain type."""
         plain, quantization = (encoding, None) if isinstance(encoding, str) else (None, encoding)
-        output = Tensor(name, tuple(shape), quantization, plain=plain)
+        return self.append(kind, inputs, Tensor(name, tuple(shape), quantization, plain=plain), **params)
+
+    def append(self, kind: str, inputs: list[Tensor], output: Tensor, **params: np.ndarray | np.generic) -> Tensor:
         self.ops.append(Op(kind, inputs, output, params, self.stage))
         return output
 

@@ -18,7 +18,7 @@ from runtime.model.model import fork
 from runtime.quantized.taps import Tap, taps
 
 # The attributes of a module that quantizing sets, none of which shows in a trace.
-NOT_TRACED = {"quantized", "computed", "encoding", "dynamic", "training"}
+NOT_TRACED = {"quantized", "computed", "encoding", "float16", "dynamic", "training"}
 TRACES: dict[Hashable, ExportedProgram] = {}
 
 

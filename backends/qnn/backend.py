@@ -1,6 +1,6 @@
 """Qualcomm's NPU, the HTP, through QNN: what the catalog knows of it. This imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from runtime.engines.engine import Engine
 
 EMULATOR_PTE = "emulator.pte"
+LOOKAHEAD_FLAGS = "--eval_mode 2 --ngram 3 --window 4 --gcap 4"  # (window + gcap) * (ngram - 1) is the tree's width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,8 @@ class QnnProgram(PteProgram):
     context_sha256: tuple[str, ...] | None = None  # of each context as the compiler returned it
     traffic: dict[str, dict[str, int]]
     cycles: dict[str, int] | None = None  # of each method, for a SoC whose compiler estimates them
+    # For lookahead: what the phone's file calls a method, where the emulator knows it by another name.
+    renamed: dict[str, str] = field(default_factory=dict)
 
     @property
     def required_soc(self) -> str:
@@ -49,6 +52,8 @@ class QnnProgram(PteProgram):
             yield "Million cycles", f"{each} (compiler estimate)"
         if len(self.shards) > 1:
             yield "Shards", f"{len(self.shards)} HTP contexts, of {', '.join(map(str, self.shards))} layers"
+        if self.renamed:
+            yield "Lookahead", f"give Qualcomm's runner {LOOKAHEAD_FLAGS}"
         yield "SoC", f"{self.soc} (HTP v{self.htp}); not run on a phone"
         yield "The app must ship", f"QNN runtime {self.qnn_version} or newer, and ExecuTorch {self.executorch_version}"
 
@@ -75,7 +80,8 @@ class Qnn(Backend):
         from backends.qnn.target import QnnTarget
 
         soc, inplace = find_soc(options.soc_model), options.kv_cache == "inplace"
-        return QnnTarget(soc, inplace, options.prefill_len, options.shards, options.kv_bits, options.further_methods)
+        sizes = options.prefill_len, options.shards, options.kv_bits
+        return QnnTarget(soc, inplace, *sizes, options.further_methods, options.lookahead)
 
     def engine(self, path: Path) -> Engine:
         from backends.qnn.host.engine import QnnEngine

@@ -15,7 +15,6 @@ DECODE = "kv_forward"
 ATTEND = 65535  # the mask's code for a visible position; 0 hides one
 
 FURTHER_SHAPES = "get_further_shapes"  # a constant: N and C of each further method, end to end
-DRAFT_TABLE = "get_draft_table"  # a constant; see runtime/model/draft_table.py
 TREE_WIDTH = 16  # tokens that cost the HTP little more than one does
 # A call costs what its graph's context does, however little is filled. So a long context has shorter ones beside it.
 SHORTEST_CONTEXT, CONTEXT_FACTOR = 512, 4
@@ -33,6 +32,12 @@ class Shape(NamedTuple):
     @property
     def past(self) -> int:
         return self.context - self.width
+
+
+def lookahead_names(context: int) -> dict[str, str]:
+    """The stock runner's lookahead mode checks its guesses with DECODE. So in a file that is made for that mode,
+    the tree's graph takes that name, and the graph for one token becomes a further method."""
+    return {DECODE: Shape(1, context).method, Shape(TREE_WIDTH, context).method: DECODE}
 
 
 def further_shapes(prefill: int, context: int) -> list[Shape]:

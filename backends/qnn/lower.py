@@ -11,11 +11,11 @@ from pathlib import Path
 
 from backends.ir.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
-from backends.qnn.contract import DECODE, DRAFT_TABLE, FURTHER_SHAPES, PREFILL, Shape
+from backends.qnn.contract import DECODE, FURTHER_SHAPES, PREFILL, Shape
 from backends.qnn.host.process import QnnProcess
 from backends.qnn.methods import Methods
 from backends.runners import Constant, text_runner_constants
-from runtime.engines.pte.text_runner import FORWARD
+from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD
 from runtime.model.attention import Attention
 from runtime.model.model import Model
 from runtime.system.errors import Refusal

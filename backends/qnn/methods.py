@@ -1,5 +1,6 @@
 """Everything that goes into a QNN `.pte`, as plain data. Both of a bundle's files come from one of these."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from backends.ir.graph import Graph, fingerprint
@@ -18,6 +19,9 @@ class Methods:
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.graphs)
+
+    def renamed(self, names: Mapping[str, str]) -> Methods:
+        return replace(self, graphs={names.get(name, name): graph for name, graph in self.graphs.items()})
 
     @property
     def stock(self) -> Methods:

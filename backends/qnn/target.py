@@ -15,7 +15,7 @@ from torch import Tensor
 from backends.qnn import encodings
 from backends.qnn.backend import EMULATOR_PTE, QnnProgram
 from backends.qnn.build import for_chip, takes_window_mask
-from backends.qnn.contract import Shape, further_shapes
+from backends.qnn.contract import TREE_WIDTH, Shape, further_shapes, lookahead_names
 from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost, shards_for_memory
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.host.further import Twins
@@ -70,6 +70,7 @@ class QnnTarget(Target):
     shards: int | None = None
     kv_bits: int | None = None
     further_methods: bool = True
+    lookahead: bool = False
     longest_context = 32_768  # attention's weights have 16 bits, and an even spread then leaves each only two steps
 
     @property
@@ -101,6 +102,11 @@ class QnnTarget(Target):
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
         self.prefill_length(decoder)
+        if self.lookahead and not self.further_shapes(decoder):
+            raise Refusal(
+                f"--lookahead takes further methods: HTP v73 or later, the concat cache, a prefill above {TREE_WIDTH} "
+                "tokens, and a model whose only state is attention's. Drop it."
+            )
         if len(shards := self.cut(decoder, grids)) > 1 and not self.shards:
             size = sum(layer_sizes(decoder, grids)) / 2**30
             note(f"This model takes about {size:.1f} GiB, so it is cut into {len(shards)} HTP contexts.")
@@ -119,7 +125,7 @@ class QnnTarget(Target):
         wanted = self.further_methods and self.shares_weights
         return further_shapes(self.prefill_length(decoder), decoder.context) if wanted else []
 
-    def checks_trees(self, decoder: Decoder) -> bool:
+    def checks_drafts(self, decoder: Decoder) -> bool:
         return bool(self.further_shapes(decoder))
 
     def savings(self, decoder: Decoder) -> list[str]:
@@ -163,8 +169,9 @@ class QnnTarget(Target):
             compilers = [stack.enter_context(Compiler()) for _ in range(at_once)]
             program = self.build(model)
             fingerprint, jobs = program.fingerprint, zip(cycle(compilers), files.items())
+            names = lookahead_names(context) if self.lookahead else {}
             results = [
-                pool.submit(by.compile, program if share else program.stock, soc.model, path, share)
+                pool.submit(by.compile, program.renamed(names) if share else program.stock, soc.model, path, share)
                 for by, (path, share) in jobs
             ]
             compiled, *_ = (result.result() for result in results)
@@ -186,13 +193,14 @@ class QnnTarget(Target):
             context_sha256=tuple(compiled.digests),
             traffic=compiled.traffic,
             cycles=compiled.cycles or None,
+            renamed=names,
         )
 
     @contextmanager
     def trial(self, model: Model, folder: Path, program: Program) -> Iterator[Trial]:
         assert isinstance(program, QnnProgram)
         with QnnEngine(folder / EMULATOR_PTE, Twins(lambda: model.decoder, program, folder / PHONE_PTE)) as emulator:
-            compare = partial(emulator.compare, folder / PHONE_PTE, self.soc.model, program.context_sha256)
+            compare = partial(emulator.compare, folder / PHONE_PTE, program)
             yield Trial(emulator_runs(model.decoder, emulator), compare)
 
     def locate(self, model: Model, tokens: list[int], calls: Calls) -> str | None:

@@ -28,8 +28,8 @@ class Xnnpack(Backend):
     def check(self, options: TargetOptions) -> None:
         if options.kv_bits or options.shards or options.kv_cache == "concat":
             raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
-        if not options.further_methods:
-            raise Refusal("--no-further-methods is for QNN. Drop it, or use -qmode 16a4w.")
+        if not options.further_methods or options.lookahead:
+            raise Refusal("--no-further-methods and --lookahead are for QNN. Drop them, or use -qmode 16a4w.")
 
     def target(self, options: TargetOptions) -> Target:
         from backends.xnnpack.target import XnnpackTarget

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 
 from runtime.engines.engine import ProgramEngine
-from runtime.engines.pte.text_runner import DRAFT, FORWARD, FORWARD_FROM, cache_name, constant
+from runtime.engines.pte.text_runner import DRAFT, DRAFT_TABLE, FORWARD, FORWARD_FROM, REACH, cache_name, constant
+from runtime.model.draft_table import DraftTable
 from runtime.system.errors import HalfbyteError, Refusal
 
-DISTURBANCE = -64.0  # a power of two, so that dividing by it restores every bit
+DISTURBANCE = -64.0
 
 
 @cache
@@ -56,16 +58,28 @@ class MethodEngine(ProgramEngine):
         self.program = executorch_runtime().load_program(path)
         self.method = self.program.load_method(name)
         self.context = constant(self.program, "get_max_context_len")
+        self.reach = constant(self.program, REACH) if REACH in self.program.method_names else None
+
+    def caches(self, layer: int) -> Iterator[Tensor]:
+        """[1, slots, 1, D] each. Only verification asks for them."""
+        for index in count():
+            try:
+                yield self.method._method.get_attribute(cache_name(layer, index))
+            except RuntimeError:
+                return
 
     @contextmanager
     def disturbed(self, layers: Sequence[int], slots: range) -> Iterator[None]:
-        names = [cache_name(index) for layer in layers for index in (2 * layer, 2 * layer + 1)]
-        entries = [self.method._method.get_attribute(name)[:, slots.start : slots.stop] for name in names]
-        for view in entries:
-            view.mul_(DISTURBANCE)
+        """Of the positions in `slots`, a ring has only the latest."""
+        saved = []
+        for ring in (ring for layer in layers for ring in self.caches(layer)):
+            size = ring.shape[1]
+            held = torch.arange(min(max(slots.start, self.furthest - size), slots.stop), slots.stop) % size
+            saved.append((ring, held, ring[:, held]))
+            ring[:, held] = (DISTURBANCE * ring[:, held]).nan_to_num()
         yield
-        for view in entries:
-            view.div_(DISTURBANCE)
+        for ring, held, entries in saved:
+            ring[:, held] = entries
 
 
 class XnnpackEngine(MethodEngine):
@@ -75,6 +89,8 @@ class XnnpackEngine(MethodEngine):
     def __init__(self, path: Path) -> None:
         super().__init__(path, FORWARD_FROM)
         self.rows: int = self.method.metadata.output_tensor_meta(0).sizes()[1]
+        if DRAFT_TABLE in self.program.method_names:
+            self.drafts = DraftTable(constant(self.program, DRAFT_TABLE).numpy().copy())
 
     @reporting_errors()
     def call(self, tokens: Sequence[int], start: int, skipped: int) -> Tensor:

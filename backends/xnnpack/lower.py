@@ -1,4 +1,4 @@
-"""Writes a `.pte` in which XNNPACK does everything but the embedding's lookup and attention."""
+"""Writes a `.pte` in which XNNPACK does everything but look up embeddings and keep state."""
 
 from pathlib import Path
 
@@ -7,113 +7,152 @@ import numpy as np
 from backends import pte
 from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
 from backends.ir.builder import Builder, as_array
-from backends.ir.graph import Graph, Op, Tensor
+from backends.ir.graph import Graph, Tensor
 from backends.ir.trace import without_blocks
 from backends.runners import text_runner_constants
-from backends.xnnpack.attention import AttentionWriter, sliced
-from backends.xnnpack.delegate import Delegate, with_tokens
+from backends.xnnpack.delegate import Delegate
+from backends.xnnpack.ops import Tokenless, shape_for
 from backends.xnnpack.parts import FusedAttend, Stem, layer
-from backends.xnnpack.visitors import ATTENTION, VISITORS, nibbles
-from runtime.engines.pte.text_runner import FORWARD, FORWARD_FROM
+from backends.xnnpack.state import BLOCK, CACHE, CHUNK, END, KERNEL_OPS, StateWriter
+from backends.xnnpack.visitors import VISITORS, nibbles
+from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD, FORWARD_FROM, REACH
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
 from runtime.quantized.weights import QuantizedWeight
+
+Stages = list[tuple[Graph, Delegate | None]]  # each part of the graph, and its delegate unless it keeps state
 
 LOGIT_ROWS = 64  # the most that one call of FORWARD_FROM gives
 
 
 def build_graph(decoder: Decoder) -> Graph:
-    """From embedded tokens and their positions to logits."""
+    """From embedded tokens and their positions to logits. Attention adds further inputs."""
     config, builder = decoder.config, Builder(VISITORS, {})
-    inputs = [
+    graph = builder.graph
+    graph.inputs = [
         Tensor("embedded", (1, 1, config.dim), plain="float32"),
         Tensor("position", (1,) * 4, plain="float32"),
     ]
-    x, *parts = builder.add(Stem(decoder), "", Stem.__call__, inputs)
+    x, *parts = builder.add(Stem(decoder), "", Stem.__call__, list(graph.inputs))
     for index, (block, positions) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         if found := attention_branch(block):
             name, attention = found
-            window = attention.config.window
-            hides = window is not None and window < decoder.context
-            block = with_attention_kernel(block, name, FusedAttend(window if hides else None))
+            window = min(attention.config.window or decoder.context, decoder.context)
+            block = with_attention_kernel(block, name, FusedAttend(window, decoder.context))
         (x,) = builder.add(block, f"layers.{index}.", layer, [x, *positions])
-    graph = builder.graph
-    graph.inputs, graph.outputs = inputs, builder.add(without_blocks(decoder), "", Decoder.logits, [x])
+    graph.outputs = builder.add(without_blocks(decoder), "", Decoder.logits, [x])
     graph.prune()
     return graph
 
 
-class Writer:
-    """One method. FORWARD gives the last token's logits; FORWARD_FROM those of all but as many as it is told."""
+class ChunkWriter:
+    """The steps of one method for one chunk of its tokens, int64 [1, N], from position `start`."""
 
-    def __init__(self, method: pte.Method, context: int) -> None:
-        self.method, self.context = method, context
+    def __init__(self, method: pte.Method, context: int, tokens: int, start: int) -> None:
+        self.method, self.context, self.tokens = method, context, tokens
         self.places: dict[Tensor, int] = {}
-        self.free: dict[tuple[int, ...], list[int]] = {}
-        self.tokens = method.tensor("int64", (1, context), dynamic=True)
-        self.inputs = [self.tokens]
-        self.count = method.kernel("aten::sym_size.int", [self.tokens, method.scalar(1), method.scalar(0)], False)
-        self.start = self.number()
-        self.skipped = method.scalar(-1) if method.name == FORWARD else self.number()
-        self.attention = AttentionWriter(method, context, self.start, self.count)
+        self.free: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self.state = StateWriter(method, context, start, method.length(tokens))
 
-    def number(self) -> int:
-        """A further input, int64 [1], as a scalar."""
-        self.inputs.append(self.method.tensor("int64", (1,)))
-        return self.method.kernel("aten::_local_scalar_dense", [self.inputs[-1], self.method.scalar(0)], False)
-
-    def new(self, tensor: Tensor, rows: int | None = None) -> int:
+    def new(self, tensor: Tensor, tokens: int = CHUNK) -> int:
         """Memory for a result. Layers take turns in the same few buffers."""
-        shape = tuple(with_tokens(tensor.shape, rows or self.context))
-        spare = self.free.get(shape)
-        self.places[tensor] = spare.pop() if spare else self.method.tensor("float32", shape, dynamic=True)
-        return self.places[tensor]
+        spare = self.free.get((tensor.dtype, tensor.shape)) if tokens == CHUNK else None
+        place = spare.pop() if spare else self.method.tensor(tensor.dtype, shape_for(tensor, tokens), dynamic=True)
+        self.places[tensor] = place
+        return place
 
     def release(self, tensor: Tensor) -> None:
-        self.free.setdefault(tuple(with_tokens(tensor.shape, self.context)), []).append(self.places.pop(tensor))
+        if not isinstance(tensor, Tokenless):
+            self.free.setdefault((tensor.dtype, tensor.shape), []).append(self.places.pop(tensor))
 
-    def embed(self, table: QuantizedWeight, embedded: Tensor, position: Tensor) -> None:
+    def embed(self, table: QuantizedWeight, embedded: Tensor) -> None:
         method, grid, codes, kernel = self.method, table.grid, table.codes, "embedding_byte"
         if grid.bits == 4 and codes.shape[1] % 2 == 0:  # with an odd width, each code keeps a byte
             codes, kernel = nibbles(codes[:, ::2], codes[:, 1::2]), "embedding_4bit"
         weight = [method.constant(as_array(codes)), method.constant(as_array(table.scales)), method.scalar(None)]
         arguments = [*weight, method.scalar(grid.low), method.scalar(grid.high), self.tokens, self.new(embedded)]
         method.kernel(f"quantized_decomposed::{kernel}.out", arguments)
-        end = method.primitive("add", self.start, self.count)
-        slots = method.constant(np.arange(self.context, dtype=np.float32).reshape(1, -1, 1, 1))
-        sliced(method, slots, self.start, end, self.new(position))
 
-    def attend(self, op: Op) -> None:
-        q, keys, values = (self.places[tensor] for tensor in op.inputs)
-        self.attention.write(op, q, keys, values, self.new(op.output))
-
-    def drop_rows(self, tensors: list[Tensor]) -> int:
-        """After the last attention, only the tokens whose logits are wanted go on. Returns how many they may be."""
-        rows = 1 if self.method.name == FORWARD else min(LOGIT_ROWS, self.context)
-        for tensor in tensors:
-            sliced(self.method, self.places[tensor], self.skipped, self.count, self.new(tensor, rows))
-        return rows
-
-
-def write_pte(model: Model, graph: Graph, path: Path) -> None:
-    file, table = pte.File(), model.decoder.embed_tokens.quantized
-    assert table
-    parts = [graph.part(range(stage, stage + 1)) for stage in range(graph.stage + 1)]
-    delegates = [None if part.ops[0].kind == ATTENTION else Delegate(part) for part in parts]
-    last_use = {tensor: part for part in parts for tensor in part.inputs}
-    for name in (FORWARD, FORWARD_FROM):
-        method = pte.Method(name, file)
-        writer = Writer(method, model.decoder.context)
-        writer.embed(table, *graph.inputs)
-        for part, delegate in zip(parts, delegates, strict=True):
-            rows = writer.drop_rows(part.inputs) if part is parts[-1] else None
-            if delegate is None:
-                writer.attend(part.ops[0])
+    def number(self, position: Tensor, *others: Tensor) -> None:
+        """Fills the graph's inputs that count positions or slots."""
+        method, state = self.method, self.state
+        numbers = np.arange(self.context + BLOCK, dtype=np.float32)
+        method.sliced(method.constant(numbers.reshape(1, -1, 1, 1)), state.start, state.end, self.new(position))
+        for tensor in others:
+            if tensor.name == END:
+                span = state.end, method.primitive("add", state.end, method.scalar(1))
             else:
-                ports = [*map(writer.places.__getitem__, part.inputs), *map(method.constant, delegate.loose.values())]
-                method.delegate("XnnpackBackend", delegate.blob, ports + [writer.new(x, rows) for x in part.outputs])
+                span = method.scalar(0), state.slots_in_use(tensor.shape[-1])
+            method.sliced(method.constant(numbers.reshape(1, 1, -1)), *span, self.new(tensor), axis=2)
+
+    def keep_state(self, part: Graph) -> None:
+        assert part.ops[0].kind == CACHE
+        views = self.state.extend_caches(part.ops, [self.places[op.inputs[0]] for op in part.ops])
+        self.places |= {op.output: view for op, view in zip(part.ops, views, strict=True)}
+
+    def call(self, delegate: Delegate, part: Graph, tokens: int = CHUNK) -> None:
+        ports = [*map(self.places.__getitem__, part.inputs), *map(self.method.constant, delegate.loose.values())]
+        self.method.delegate("XnnpackBackend", delegate.blob, ports + [self.new(x, tokens) for x in part.outputs])
+
+    def drop_tokens(self, tensors: list[Tensor], skipped: int, most: int) -> None:
+        """Leaves at most `most` tokens, once the first `skipped` are gone."""
+        method = self.method
+        for tensor in tensors:
+            if not isinstance(tensor, Tokenless):
+                first = method.primitive("mul", skipped, method.scalar(tensor.shape[1]))
+                method.sliced(
+                    self.places[tensor], first, method.scalar(CHUNK * tensor.shape[1]), self.new(tensor, most)
+                )
+
+
+def write_method(method: pte.Method, decoder: Decoder, graph: Graph, stages: Stages) -> None:
+    """FORWARD gives the last token's logits; FORWARD_FROM those of all but as many as it is told.
+
+    The tokens go through in chunks, so memory does not grow with a prompt. The first chunk is the short one, so all
+    tokens whose logits are wanted lie in the last. Only they go through the last stage.
+    """
+    scalar, primitive, table = method.scalar, method.primitive, decoder.embed_tokens.quantized
+    assert table
+    tokens = method.tensor("int64", (1, decoder.context), dynamic=True)
+    inputs = [tokens, *(method.tensor("int64", (1,)) for _ in range(1 if method.name == FORWARD else 2))]
+    count = method.length(tokens)
+    start, *told = (method.kernel("aten::_local_scalar_dense", [x, scalar(0)], False) for x in inputs[1:])
+    skipped, rows = (told[0], LOGIT_ROWS) if told else (primitive("sub", count, scalar(1)), 1)
+
+    last_use = {tensor: part for part, _ in stages for tensor in part.inputs}
+    *earlier, (last, head) = stages
+    chunks = primitive("floordiv", primitive("add", count, scalar(CHUNK - 1)), scalar(CHUNK))
+    with method.counting(chunks) as following:
+        end = primitive("sub", count, primitive("mul", primitive("sub", chunks, following), scalar(CHUNK)))
+        first = primitive("sym_max", primitive("sub", end, scalar(CHUNK)), scalar(0))
+        chunk = method.sliced(tokens, first, end, method.tensor("int64", (1, CHUNK), dynamic=True))
+        writer = ChunkWriter(method, decoder.context, chunk, primitive("add", start, first))
+        writer.embed(table, graph.inputs[0])
+        writer.number(*graph.inputs[1:])
+        for part, delegate in earlier:
+            if delegate:
+                writer.call(delegate, part)
+            else:
+                writer.keep_state(part)
             for tensor in part.inputs:
                 if last_use[tensor] is part:
                     writer.release(tensor)
-        method.finish(writer.inputs, [writer.places[graph.outputs[0]]])
-    file.write(path, text_runner_constants(model, model.decoder.context, dynamic=True))
+        with method.when(primitive("eq", end, count, False)):
+            assert head
+            writer.drop_tokens(last.inputs, primitive("sub", skipped, first), rows)
+            writer.call(head, last, rows)
+    method.finish(inputs, [writer.places[graph.outputs[0]]])
+
+
+def write_pte(model: Model, graph: Graph, path: Path) -> None:
+    file, context = pte.File(), model.decoder.context
+    parts = [graph.part(range(stage, stage + 1)) for stage in range(graph.stage + 1)]
+    stages = [(part, None if part.ops[0].kind in KERNEL_OPS else Delegate(part, file)) for part in parts]
+    for name in (FORWARD, FORWARD_FROM):
+        write_method(pte.Method(name, file), model.decoder, graph, stages)
+    constants = text_runner_constants(model, context, dynamic=True)
+    wraps = any(op.kind == CACHE and op.output.shape[1] < context for op in graph.ops)
+    constants[REACH] = CHUNK if wraps else context
+    if model.drafts:
+        constants[DRAFT_TABLE] = model.drafts.rows
+    file.write(path, constants)

@@ -13,23 +13,23 @@ from runtime.model.rope import Rope
 
 
 @torch.library.custom_op("halfbyte::attend", mutates_args=())
-def attend_op(q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    """Stands for ExecuTorch's kernels, which extend the cache and attend to it."""
+def attend_op(q: Tensor, keys: Tensor, values: Tensor, position: Tensor, window: int, context: int) -> Tensor:
+    """Stands for the ops that extend the cache and attend to it."""
     raise NotImplementedError
 
 
-attend_op.register_fake(lambda q, keys, values, window: torch.empty_like(q))
+attend_op.register_fake(lambda q, *_: torch.empty_like(q))
 
 
 class FusedAttend(nn.Module):
-    """Causal attention to the last `window` tokens, or to all. The kernels need no mask from the graph."""
+    """Causal attention to the last `window` tokens. In the mask's place it takes the tokens' positions."""
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, window: int, context: int) -> None:
         super().__init__()
-        self.window = window
+        self.window, self.context = window, context
 
-    def forward(self, q: Tensor, keys: Tensor, values: Tensor, _mask: Tensor) -> Tensor:
-        return torch.ops.halfbyte.attend(q, keys, values, self.window)
+    def forward(self, q: Tensor, keys: Tensor, values: Tensor, position: Tensor) -> Tensor:
+        return torch.ops.halfbyte.attend(q, keys, values, position, self.window, self.context)
 
 
 class Turning(nn.Module):
@@ -48,10 +48,7 @@ class Turning(nn.Module):
     def forward(self, position: Tensor) -> PositionInputs:
         angles = position * self.rates
         cos, sin = angles.cos(), angles.sin()
-        unused_mask = position
-        return PositionInputs(
-            unused_mask, cos * self.q_gains, sin * self.q_gains, cos * self.k_gains, sin * self.k_gains
-        )
+        return PositionInputs(position, cos * self.q_gains, sin * self.q_gains, cos * self.k_gains, sin * self.k_gains)
 
 
 class Stem(nn.Module):

@@ -7,7 +7,7 @@ from runtime.engines.pte.text_runner import DRAFT, FORWARD, FORWARD_FROM
 from runtime.model.decoder import Decoder
 
 CPU_SPAN = 64  # positions at each place, for XNNPACK
-DRAFTS = (1, 1, 2, 4, 8, DRAFT)  # lengths of the calls that XNNPACK's attention takes token by token
+DRAFTS = (1, 1, 2, 4, 8, DRAFT)  # lengths of the calls that check drafts
 
 
 def forward_script(decoder: Decoder) -> list[Call]:
@@ -23,7 +23,7 @@ def forward_script(decoder: Decoder) -> list[Call]:
         for turn, position in enumerate(span[1:]):
             if turn % 2 == 0:
                 calls.append(Call(decoding, position, position + 1, last_only=True))
-            else:  # half of these are longer than a draft, and attend as a batch
+            else:  # half of these are longer than a draft
                 length = 2 + turn // 2 % (2 * DRAFT)
                 calls.append(Call(prefill, max(position + 1 - length, 0), position + 1, last_only=True))
     end = decoder.context

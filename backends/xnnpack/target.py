@@ -14,22 +14,24 @@ from backends.target import WRITER_PER_FILE_BYTE, LoweringCost, Target, Trial
 from backends.xnnpack.backend import XnnpackProgram
 from backends.xnnpack.engine import StockEngine, XnnpackEngine
 from backends.xnnpack.script import forward_from_script, forward_script
+from backends.xnnpack.state import CHUNK
 from runtime import bundle
 from runtime.engines.pte.text_runner import FORWARD
+from runtime.model.attention import Attention
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
 from runtime.quantized.weights import Grid
 from runtime.records.program import PHONE_PTE, Program
 from runtime.system.errors import Refusal
 
-FLOAT_BYTES = 4
+FLOAT_BYTES, CACHE_BYTES = 4, 2
 GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
 
 
 @dataclass(frozen=True)
 class XnnpackTarget(Target):
-    longest_context = 131_072  # ExecuTorch's kernel counts a cache's bytes in an int32, which 32 heads of 128 then fill
-    rounds_per_token = True
+    longest_context = 131_072  # positions are float32 in its graph, and RoPE's angles are too coarse beyond this
+    rounds_per_token = float16_cache = True
 
     @property
     def name(self) -> str:
@@ -45,6 +47,9 @@ class XnnpackTarget(Target):
             return grid.symmetric and grid.bits == 4 and grid.bfloat and grid.group_size % GROUP_STEP == 0
         return grid in (Grid(4, grid.group_size), Grid(8, grid.group_size))
 
+    def checks_drafts(self, decoder: Decoder) -> bool:
+        return decoder.rewinds
+
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         if not find_spec("executorch"):
             raise Refusal(
@@ -53,11 +58,10 @@ class XnnpackTarget(Target):
             )
 
     def cost(self, decoder: Decoder, weight_bytes: float, verifies: bool) -> LoweringCost:
-        """A whole context is read in one call, which holds two copies of the stream and of each mixer's result."""
-        widths = max(sum(branch.mixer.writer.shape[1] for branch in block.branches) for block in decoder.blocks)
-        activations = 2 * (decoder.config.dim + widths) * decoder.context
+        heads = max((attention.config.n_heads for attention in decoder.mixers(Attention)), default=0)
+        scores = heads * CHUNK * decoder.context  # more than those of one key-value head, and their mask
         weights = 2 * weight_bytes  # the file, and its weights packed for the kernels
-        running = weights + FLOAT_BYTES * (decoder.state_size(decoder.context) + activations)
+        running = weights + CACHE_BYTES * decoder.state_size(decoder.context) + FLOAT_BYTES * scores
         return LoweringCost(WRITER_PER_FILE_BYTE * weight_bytes, running, seconds=0)
 
     def build(self, model: Model) -> Graph:

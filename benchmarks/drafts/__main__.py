@@ -72,7 +72,7 @@ def main():
     model = load_model(args.checkpoint)
     densify(model.decoder)
     engine, decoding = EagerTrees(model.decoder), Decoding(Sampling(args.temperature))
-    engine.drafts = model.drafts or DraftTable()
+    engine.draft_cost, engine.drafts = 0.0, model.drafts or DraftTable()
     tokens = calls = 0
     for question in QUESTIONS:
         engine.rewind()

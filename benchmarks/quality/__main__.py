@@ -1,4 +1,4 @@
-"""Our solvers and efforts beside auto-round, llmcompressor and torchao, on the same grid and calibration text.
+"""Our solvers and efforts beside auto-round, llmcompressor, torchao and SeqMSE, on the same grid and calibration text.
 
     python -m benchmarks.quality --text FILE ... [--languages FILE ...] --out FOLDER [--peers PYTHON] [RUN ...]
 
@@ -47,7 +47,7 @@ OURS = {
     "target-kl": "--target-kl 0.04",
     "16a8w": "-qmode 16a8w",
 }
-PEERS = ("auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq")
+PEERS = ("auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq", "seq-mse")
 
 
 def ours(name, args):
@@ -81,7 +81,7 @@ def main():
     parser.add_argument("--languages", type=Path, nargs="+", default=[], help="KL is given on each, and their mean")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default=defaults.MODEL)
-    parser.add_argument("--peers", help="the python of an environment with auto-round, llmcompressor and torchao")
+    parser.add_argument("--peers", help="the python of an environment with the peers' packages")
     parser.add_argument("--iterations", type=int, default=200, help="for auto-round")
     standard = EFFORTS["standard"].samples + HELD_OUT
     parser.add_argument("--samples", type=int, default=standard, help="for the peers (default: the text of `standard`)")

@@ -7,9 +7,12 @@ import argparse
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+SEQ_MSE_TOKENS = 512
 
 
 def auto_round(model, tokenizer, samples, group_size, iterations):
@@ -69,9 +72,39 @@ def torchao_hqq(model, group_size):
     return model
 
 
+def seq_mse(model, samples):
+    """Qualcomm's search for each layer's scale, from the ExecuTorch wheel, with the observer and the 50 candidates of
+    its exporter. That exporter searches on one batch of the float model's inputs, and so does this."""
+    from executorch.backends.qualcomm._passes.seq_mse import SeqMseModule
+    from executorch.backends.qualcomm.quantizer.qconfig import get_ptq_per_channel_quant_config
+
+    convolution = SimpleNamespace(target=torch.ops.aten.conv2d.default, args=())
+    grid = get_ptq_per_channel_quant_config(torch.uint16, torch.int4).weight
+    settings = {key: getattr(grid, key) for key in ("dtype", "quant_min", "quant_max", "qscheme", "ch_axis")}
+    solved = {}
+
+    def search(layer, inputs, outputs):
+        observer, filters = grid.observer_or_fake_quant_ctr(**settings), layer.weight[..., None, None]
+        observer(filters)
+        module = SeqMseModule(filters, None, convolution, observer, num_candidates=50)
+        module(*(x.flatten(0, 1).T[None, :, None] for x in (inputs[0], outputs)))
+        scales, zeros = observer.calculate_qparams()
+        solved[layer] = module._fake_quant(scales * module.best_candidate_step, zeros.int()).flatten(1)
+
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(search)
+    model.model(samples[: max(1, SEQ_MSE_TOKENS // samples.shape[1])])
+    for layer, weight in solved.items():
+        layer.weight.copy_(weight)
+    return model
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq"])
+    parser.add_argument(
+        "peer", choices=["auto-round", "llmcompressor", "llmcompressor-rotated", "torchao-hqq", "seq-mse"]
+    )
     parser.add_argument("model")
     parser.add_argument("samples", type=Path)
     parser.add_argument("out", type=Path)
@@ -87,6 +120,8 @@ def main():
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
         if args.peer == "torchao-hqq":
             model = torchao_hqq(model, args.group_size)
+        elif args.peer == "seq-mse":
+            model = seq_mse(model, samples)
         else:
             model = llmcompressor(model, tokenizer, samples, args.group_size, args.peer.endswith("rotated"))
     seconds = time.perf_counter() - began

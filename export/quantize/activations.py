@@ -29,6 +29,7 @@ def quantize_activations(model: Model, calibration: Calibration | None, target: 
     activations.clear(model.decoder)
     activations.hide_padding(model.decoder, len(model.tokenizer))
     activations.set_dynamic(model.decoder, target.rounds_per_token)
+    activations.set_float16_cache(model.decoder, target.float16_cache)
     if target.static:
         assert calibration
         narrow_ranges(model.decoder, calibration.survey)

@@ -58,7 +58,7 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         calibration = Calibration(**stored)
 
     model = replace(model, drafts=None)
-    if target and target.checks_trees(source):
+    if target and target.checks_drafts(source):
         with stage("Draft table"):
             rows = work.keep("drafts", lambda: torch.from_numpy(draft_table(model, calibration.own).rows))
             model = replace(model, drafts=DraftTable(rows.numpy().copy()))  # now, since a size target counts it

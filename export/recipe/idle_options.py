@@ -22,7 +22,8 @@ WEIGHT_OPTIONS = ("effort", "seed", "calibration_samples", *GRID_OPTIONS, *group
 DATA_OPTIONS = ("calibration_data", "calibration_prompt", "calibration_tasks", "calibration_limit")
 SAMPLE_OPTIONS = (*DATA_OPTIONS, "calibration_seq_length")
 GOAL_OPTIONS = ("target_kl", "target_size")
-PROGRAM_OPTIONS = ("output_name", "prefill_len", "kv_cache", "shards", "further_methods", "verify")
+FILE_OPTIONS = ("output_name", "kv_cache", "shards", "further_methods", "lookahead")
+PROGRAM_OPTIONS = (*FILE_OPTIONS, "prefill_len", "verify")
 PATH_OPTIONS = ("calibration_data", "include_path")
 
 
@@ -35,7 +36,7 @@ def idle_anyway(recipe: Recipe) -> Idle:
     idle = Idle()
     if recipe.scheme.backend is None:
         why = f"{recipe.mode[0]} is a checkpoint that is compiled for no phone. Drop it, or use -qmode 16a4w."
-        idle |= dict.fromkeys(("soc_model", "kv_cache", "kv_bits", "shards", "further_methods", "output_name"), why)
+        idle |= dict.fromkeys(("soc_model", "kv_bits", *FILE_OPTIONS), why)
     if not recipe.tasks:
         idle |= dict.fromkeys(("num_fewshot", "batch_size"), "No task is run. Drop it, or give --tasks.")
     if not recipe.calibration_tasks:

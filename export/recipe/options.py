@@ -59,6 +59,7 @@ class Recipe:
     further_methods: bool = option(
         True, MODEL, "QNN: also compile what only our runner calls, to check drafts and to start in a short context"
     )
+    lookahead: bool = option(False, MODEL, "QNN: make model.pte for the lookahead mode of Qualcomm's runner")
 
     quantization_mode: str | None = option(
         None, WEIGHTS, "SCHEME-SOLVER (default: a quantized model's own, else 16a4w-hqq)", "-qmode"
@@ -190,6 +191,7 @@ class Recipe:
             self.shards,
             self.embedding_group,
             self.further_methods,
+            self.lookahead,
         )
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import astuple
 import torch
 import xxhash
 
-from runtime.model.activations import floors_sums, key_offsets, sink_plans, spikes
+from runtime.model.activations import floors_sums, has_float16_cache, key_offsets, sink_plans, spikes
 from runtime.model.decoder import Decoder
 from runtime.model.layers import quantized_weights
 from runtime.model.model import Model
@@ -59,6 +59,8 @@ def model_digest(model: Model) -> str:
     plans = {path: astuple(plan) for path, plan in sink_plans(decoder).items()}
     if any(since_format_3 := (plans, key_offsets(decoder), floors_sums(decoder))):  # older digests must still hold
         rounding += since_format_3
+    if has_float16_cache(decoder):
+        rounding.append("float16 cache")
     tokenizer = model.tokenizer
     template = tokenizer.template() if tokenizer.can_chat else None
     words = sorted(tokenizer.backend.get_vocab().items()), tokenizer.prefix, sorted(tokenizer.stop_ids), template

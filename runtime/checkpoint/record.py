@@ -35,6 +35,7 @@ class Rounding:
     sinks: dict[str, SinkPlan] = field(default_factory=dict)  # by the path of a branch's mixer
     key_offsets: dict[str, list[float]] = field(default_factory=dict)  # by the path of an attention
     floors_sums: bool = False  # matrix products round their sums as the HTP does
+    float16_cache: bool = False
 
     @classmethod
     def of(cls, decoder: Decoder) -> Rounding:
@@ -46,6 +47,7 @@ class Rounding:
             sinks=activations.sink_plans(decoder),
             key_offsets=activations.key_offsets(decoder),
             floors_sums=activations.floors_sums(decoder),
+            float16_cache=activations.has_float16_cache(decoder),
         )
 
     @property
@@ -58,6 +60,7 @@ class Rounding:
         if self.rounds:
             activations.hide_padding(decoder, tokens)
         activations.set_dynamic(decoder, self.dynamic)
+        activations.set_float16_cache(decoder, self.float16_cache)
         if not self.ranges:
             return
         self.check_shapes(decoder)

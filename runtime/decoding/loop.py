@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from runtime.decoding import beams
-from runtime.decoding.drafts import Lookup, NoDrafts
 from runtime.decoding.sampling import GREEDY, Sampling
 from runtime.decoding.tree_drafts import TreeDrafter
-from runtime.engines.engine import Engine
+from runtime.engines.engine import Engine, Tree
 from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Tokenizer
 
@@ -52,7 +51,8 @@ def generate(
         return
     # The turns of a chat share a seed, and must not share their random numbers.
     generator = torch.Generator().manual_seed(hash((decoding.sampling.seed, engine.position)))
-    drafter = choose_drafter(engine) if decoding.speculate else NoDrafts()
+    pays = decoding.speculate and engine.draft_cost < 1
+    drafter = TreeDrafter(engine.drafts, engine.held, engine.draft_cost) if pays else None
     chosen = [decoding.sampling.choose(logits[0, :vocabulary], generator)]
     while True:
         for token in chosen:
@@ -61,7 +61,7 @@ def generate(
             yield token
         if not (left := left - len(chosen)):
             return
-        tree = drafter.draft(token, engine.tree_width, left - 1)
+        tree = drafter.draft(token, engine.tree_width, left - 1) if drafter else Tree.chain([token])
         logits, path, chosen = engine.try_tree(tree)[:, :vocabulary], [], []
         node: int | None = 0
         while node is not None:  # down the tree, for as long as it holds the token that is chosen
@@ -69,13 +69,8 @@ def generate(
             chosen.append(decoding.sampling.choose(logits[node], generator))
             node = None if chosen[-1] in stops else tree.child(node, chosen[-1])
         engine.keep(tree, path)
-        drafter.review(logits, path)
-
-
-def choose_drafter(engine: Engine) -> TreeDrafter | Lookup | NoDrafts:
-    if engine.drafts:
-        return TreeDrafter(engine.drafts, engine.held)
-    return Lookup(engine.held, engine.draft_cost) if engine.draft_cost < 1 else NoDrafts()
+        if drafter:
+            drafter.review(logits, path)
 
 
 def stream(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, Self
 
 import torch
@@ -41,10 +41,15 @@ class Engine(ABC):
     context: int
     position: int = 0
     held: tuple[int, ...] = ()  # the tokens in the cache
+    # How far it can go back from the furthest token that it has read; None if any distance. A ring holds only the
+    # latest tokens, and a recurrent state cannot go back at all. To go further, the text is read again from its start.
+    reach: int | None = None
+    furthest: int = 0
     label: str  # where it runs
-    draft_cost: float = 1.0  # what each further token adds to a one-token call; at 1, speculation cannot pay
+    # What each further token adds to a one-token call. At 1, drafts cannot pay. At 0 they are trees, else chains.
+    draft_cost: float = 1.0
     longest_draft: int = 15
-    drafts: DraftTable | None = None  # set if it checks a tree of drafts for about the cost of one token
+    drafts: DraftTable = DraftTable()
     forced_method: str | None = None  # for verification: the one method of a program that calls must go to
     decode_calls: int = 0  # of `try_tree`, so far
     ranks: int = 1  # processes that each hold a part of the model, and must all make every call
@@ -61,29 +66,49 @@ class Engine(ABC):
         return logits
 
     def advance(self, run: Callable[[Sequence[int]], Tensor], tokens: Sequence[int]) -> Tensor:
-        if self.position + len(tokens) > self.context:
-            raise Refusal(f"{self.position + len(tokens)} tokens do not fit the context of {self.context}.")
-        began = time.perf_counter()
-        logits = run(tokens)
-        self.seconds += time.perf_counter() - began
+        with self.calling(len(tokens)):
+            logits = run(tokens)
         self.position += len(tokens)
         self.held += tuple(tokens)
         return logits
 
+    @contextmanager
+    def calling(self, count: int) -> Iterator[None]:
+        """Around a call of the model that goes `count` positions on."""
+        if self.position + count > self.context:
+            raise Refusal(f"{self.position + count} tokens do not fit the context of {self.context}.")
+        began = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - began
+        self.furthest = max(self.furthest, self.position + count)
+
+    def reaches(self, position: int) -> bool:
+        """Whether it can go back there without reading anything again."""
+        return position == 0 or self.reach is None or self.furthest - position <= self.reach
+
     def rewind(self, position: int = 0) -> None:
         """Forget all but the first `position` tokens."""
-        self.position, self.held = position, self.held[:position]
+        kept = self.held[:position]
+        if position and self.reaches(position):
+            self.position, self.held = position, kept
+            return
+        self.position, self.held, self.furthest = 0, (), 0
+        if kept:
+            self.take_in(kept)
+
+    def take_in(self, tokens: Sequence[int]) -> None:
+        """Feed any number of tokens, only for the state that they leave."""
+        self.read(tokens)
 
     @property
     def tree_width(self) -> int:
-        """How many nodes a tree may have at this position. Unless `drafts` is set, it must be a chain."""
+        """How many nodes a tree may have at this position."""
         return self.longest_draft + 1
 
     def try_tree(self, tree: Tree) -> Tensor:
         """The logits after each node. `keep` must come next."""
-        began = time.perf_counter()
-        logits = self.run_tree(tree)
-        self.seconds += time.perf_counter() - began
+        with self.calling(len(tree.tokens)):
+            logits = self.run_tree(tree)
         self.decode_calls += 1
         return logits
 
@@ -101,12 +126,13 @@ class Engine(ABC):
 
     def fill(self, end: int, source: Engine) -> None:
         """Cache the text of `source` up to `end`. A slow engine copies its entries instead of computing them."""
-        self.read(source.held[self.position : end])
+        self.take_in(source.held[self.position : end])
 
     def reuse(self, sequence: Sequence[int]) -> Sequence[int]:
         """Keep the start that the cache shares with `sequence`. Returns the rest, which has at least its last token."""
         shared = min(self.position, len(sequence) - 1)
-        self.rewind(next((at for at in range(shared) if self.held[at] != sequence[at]), shared))
+        shared = next((at for at in range(shared) if self.held[at] != sequence[at]), shared)
+        self.rewind(shared if self.reaches(shared) else 0)
         return sequence[self.position :]
 
     def branch(self) -> Branches:

@@ -43,7 +43,10 @@ class Runnable:
             if self.bundle and self.manifest:
                 path, backend = bundle.host_program(self.bundle, self.manifest)
                 return backend.engine(path)
-            return host_engine(self.opened.load().decoder, self.execution)
+            model = self.opened.load()
+            engine = host_engine(model.decoder, self.execution)
+            engine.drafts = model.drafts or engine.drafts
+            return engine
 
 
 @collective

@@ -72,6 +72,15 @@ def set_dynamic(decoder: Decoder, dynamic: bool) -> None:
             layer.dynamic = dynamic
 
 
+def set_float16_cache(decoder: Decoder, float16: bool) -> None:
+    for tap in taps(decoder).values():
+        tap.float16 = float16 and tap.role is Role.CACHE
+
+
+def has_float16_cache(decoder: Decoder) -> bool:
+    return any(tap.float16 for tap in taps(decoder).values())
+
+
 def are_rounded(decoder: Decoder) -> bool:
     return decoder.norm.out.encoding is not None or getattr(decoder.lm_head, "dynamic", False)  # a packed head is not
 
@@ -89,6 +98,7 @@ def clear(decoder: Decoder) -> None:
     set_spikes(decoder, [() for _ in decoder.mixers(Mlp)])
     set_encodings(decoder, {})
     set_dynamic(decoder, False)
+    set_float16_cache(decoder, False)
     decoder.padding = nn.Identity()
 
 

@@ -64,11 +64,14 @@ class Tap(nn.Module):
         super().__init__()
         self.role = role
         self.encoding: Encoding | None = None
+        self.float16 = False  # it is stored in that type
         self.register_buffer("sum_step", None, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.sum_step is not None:  # half a code is added, so that float error cannot take a whole multiple down
             x = (x / self.sum_step).add_(0.5 / DROPPED).floor_().mul_(self.sum_step)
+        if self.float16:
+            return x.half().to(x.dtype)
         return x if self.encoding is None else self.encoding.steps(x).mul_(self.encoding.scale)
 
 

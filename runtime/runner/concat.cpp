@@ -4,7 +4,6 @@
 #include <list>
 #include <numeric>
 
-#include "drafter.h"
 #include "engine.h"
 
 namespace halfbyte {
@@ -12,7 +11,6 @@ namespace {
 
 constexpr char PREFILL[] = "prefill_forward", DECODE[] = "kv_forward";
 constexpr uint16_t ATTEND = 65535;
-constexpr int TREE_WIDTH = 16;
 
 // One layer's keys or values, as [rows, past, entry]. Every method is bound to these same bytes.
 struct Cache {
@@ -90,26 +88,24 @@ struct Pass {
   std::vector<uint16_t> mask;  // [1 or 2, N, C]
 };
 
-Drafter open_drafter(Program& program) {
-  if (!program.has("get_draft_table")) return {nullptr, 0};
-  const auto table = program.value("get_draft_table").toTensor();
-  return {static_cast<const Drafter::Row*>(table.const_data_ptr()), table.nbytes() / sizeof(Drafter::Row)};
-}
-
 class ConcatEngine : public Engine {
  public:
-  explicit ConcatEngine(Program& program) : drafter_(open_drafter(program)) {
-    const Pass& decode = *(layout_ = &passes_.emplace_back(program, DECODE));
+  explicit ConcatEngine(Program& program) {
+    // In a file for the stock runner's lookahead mode, DECODE is the tree, and one token has a method of its own.
+    const std::string single = "forward_1_of_" + std::to_string(passes_.emplace_back(program, DECODE).context);
+    const Pass& decode = *(layout_ = program.has(single) ? &passes_.emplace_back(program, single) : &passes_.front());
     passes_.emplace_back(program, PREFILL);
     const Ids sizes = program.constants("get_further_shapes");
     for (size_t at = 0; at + 1 < sizes.size(); at += 2) {
       const std::string name = "forward_" + std::to_string(sizes[at]) + "_of_" + std::to_string(sizes[at + 1]);
       if (program.has(name)) passes_.emplace_back(program, name);  // emulator.pte lists them, and has none
     }
-    has_trees_ = passes_.size() > 2;
-    if (has_trees_) scale_ = program.value("get_logits_scale").toDouble();
+    if (passes_.size() > 2) {
+      drafter.emplace(program, 0);
+      scale_ = program.value("get_logits_scale").toDouble();
+    }
     context = decode.context;
-    vocabulary = decode.method.output(0).nbytes() / sizeof(uint16_t);
+    vocabulary = decode.method.output(0).nbytes() / sizeof(uint16_t) / decode.width;
     const size_t count = decode.method.outputs() - 1;
     for (size_t index = 0; index < count; ++index) {
       const TensorInfo info = decode.method.input(decode.first_cache + index);
@@ -132,25 +128,13 @@ class ConcatEngine : public Engine {
     run(chain);
     kept_.resize(count);
     std::iota(kept_.begin(), kept_.end(), 0);
-    for (int at = 0; has_trees_ && at < count; ++at) drafter_.read(tokens[at]);
     return likeliest<uint16_t>(outputs_[0], count - 1);  // codes are in the order of their values
   }
 
   Ids speculate(int64_t token, int most, const Ids& stops) override {
-    if (!has_trees_) return Engine::speculate(token, most, stops);
-    const Tree tree = drafter_.draft(token, std::min(width(), TREE_WIDTH), most - 1);
+    const Tree tree = drafter->draft(token, std::min(width(), TREE_WIDTH), most - 1);
     run(tree);
-    Ids chosen;
-    for (size_t node = 0; node < tree.tokens.size();) {  // down the tree, while it holds the token that is chosen
-      kept_.push_back(node);
-      chosen.push_back(likeliest<uint16_t>(outputs_[0], node));
-      if (std::count(stops.begin(), stops.end(), chosen.back())) break;
-      const auto follows = [&] { return tree.parents[node] == kept_.back() && tree.tokens[node] == chosen.back(); };
-      while (++node < tree.tokens.size() && !follows()) continue;
-    }
-    drafter_.review(outputs_[0].toTensor().const_data_ptr<uint16_t>(), vocabulary, scale_, kept_);
-    position += kept_.size();
-    return chosen;
+    return accept<uint16_t>(tree, outputs_[0], scale_, stops, kept_);
   }
 
  private:
@@ -183,8 +167,6 @@ class ConcatEngine : public Engine {
   std::vector<EValue> outputs_;  // of that call
   std::vector<int> kept_;  // its tokens that became part of the text
   std::vector<Cache> caches_;
-  Drafter drafter_;
-  bool has_trees_;
   double scale_ = 0;  // of the logits' codes
 };
 

@@ -13,6 +13,8 @@ using Weights = Drafter::Weights;
 
 constexpr int SHARE_STEPS = 256;
 constexpr double SHARPNESS = 2.0, DOUBT = 3.0, PROMPT_WEIGHT = 2.0, ACCEPTED_WEIGHT = 4.0, REJECTED_WEIGHT = 1.5;
+constexpr int BANDS = 8;
+constexpr double RUN = 4.0, MEMORY = 16, LEAST_CHANCE = 0.3;
 
 Context followed_by(Context context, int64_t token) {
   std::copy(context.begin() + 1, context.end(), context.begin());
@@ -44,13 +46,14 @@ void keep_heaviest(Weights& weights) {
 }
 
 // The likeliest tokens of one row of logits, with shares that add up to 1.
-Weights likely_tokens(const uint16_t* codes, int vocabulary, double scale) {
+template <typename Logit>
+Weights likely_tokens(const Logit* codes, int vocabulary, double scale) {
   constexpr int BLOCK = 64;  // most blocks hold no candidate, which vector instructions show at once
   Weights top;
-  int least = -1;  // that a code must beat
+  double least = -INFINITY;  // that a logit must beat
   for (int start = 0; start < vocabulary; start += BLOCK) {
     const int end = std::min(start + BLOCK, vocabulary);
-    uint16_t greatest = 0;
+    Logit greatest = codes[start];
     for (int token = start; token < end; ++token) greatest = std::max(greatest, codes[token]);
     if (greatest <= least) continue;
     for (int token = start; token < end; ++token) {
@@ -59,6 +62,7 @@ Weights likely_tokens(const uint16_t* codes, int vocabulary, double scale) {
     keep_heaviest(top);
     if (top.size() == Drafter::FOLLOWERS) least = top.back().second;
   }
+  if (top.empty()) return top;
   const double peak = top.front().second;
   double total = 0;
   for (auto& [token, share] : top) total += share = std::exp(SHARPNESS * scale * (share - peak));
@@ -67,6 +71,14 @@ Weights likely_tokens(const uint16_t* codes, int vocabulary, double scale) {
 }
 
 }  // namespace
+
+Drafter::Drafter(Program& program, double cost) : cost_(cost) {
+  for (int band = 0; band < BANDS; ++band) odds_.push_back((band + 0.5) / BANDS);
+  if (!program.has("get_draft_table")) return;
+  const auto table = program.value("get_draft_table").toTensor();
+  first_ = static_cast<const Row*>(table.const_data_ptr());
+  last_ = first_ + table.nbytes() / sizeof(Row);
+}
 
 Drafter::Followers Drafter::followers(const Context& context) const {
   if (const auto found = learnt_.find(context); found != learnt_.end()) return found->second;
@@ -107,7 +119,37 @@ void Drafter::read(int64_t token) {
   recent_ = followed_by(recent_, token);
 }
 
+Drafter::Guess Drafter::best_guess(const Context& recent) const {
+  Weights found = chances(recent);
+  keep_heaviest(found);
+  const auto [token, chance] = found.empty() ? std::pair(0, 0.0) : found.front();
+  const double miss = (1 - chance) / (1 + std::pow(run_ / RUN, 2));
+  return {token, std::min(int(BANDS * (1 - miss)), BANDS - 1)};
+}
+
+Tree Drafter::chain(int64_t token, int length) {
+  for (const Guess& guess : guesses_) {
+    const bool right = &guess != &guesses_.back() || guess.token == token;
+    odds_[guess.band] += (right - odds_[guess.band]) / MEMORY;
+    run_ = right ? run_ + 1 : 0;
+  }
+  Tree tree = {{token}, {-1}};
+  contexts_ = {followed_by(recent_, token)};
+  guesses_.clear();
+  double chance = 1, expected = 1;
+  for (int last = 0;; ++last) {
+    const Guess guess = guesses_.emplace_back(best_guess(contexts_.back()));
+    chance *= odds_[guess.band];
+    if (last + 1 == length || chance <= std::max(cost_ * expected / (1 + cost_ * last), LEAST_CHANCE)) return tree;
+    expected += chance;
+    tree.tokens.push_back(guess.token);
+    tree.parents.push_back(last);
+    contexts_.push_back(followed_by(contexts_.back(), guess.token));
+  }
+}
+
 Tree Drafter::draft(int64_t first, int width, int depth) {
+  if (cost_) return chain(first, std::min(width, depth + 1));
   using Node = std::tuple<double, int, int64_t, int>;  // minus its chance, its parent, its token and its level
   std::priority_queue<Node, std::vector<Node>, std::greater<>> waiting;
   waiting.emplace(-1.0, -1, first, 0);
@@ -127,13 +169,18 @@ Tree Drafter::draft(int64_t first, int width, int depth) {
   return tree;
 }
 
-void Drafter::review(const uint16_t* logits, int vocabulary, double scale, const std::vector<int>& path) {
+template <typename Logit>
+void Drafter::review(const Logit* logits, int vocabulary, double scale, const std::vector<int>& path) {
+  recent_ = contexts_[path.back()];
+  if (cost_) guesses_.resize(path.size());
   for (size_t node = 0; node < contexts_.size(); ++node) {
     const bool accepted = std::count(path.begin(), path.end(), node);
     const Weights shares = likely_tokens(logits + node * vocabulary, vocabulary, scale);
     learn(contexts_[node], shares, accepted ? ACCEPTED_WEIGHT : REJECTED_WEIGHT);
   }
-  recent_ = contexts_[path.back()];
 }
+
+template void Drafter::review(const uint16_t*, int, double, const std::vector<int>&);
+template void Drafter::review(const float*, int, double, const std::vector<int>&);
 
 }  // namespace halfbyte

@@ -26,14 +26,16 @@ class Drafter {
     int32_t seen, followers[FOLLOWERS];
   };
 
-  Drafter(const Row* rows, size_t count) : first_(rows), last_(rows + count) {}
+  // With the file's table, if it has one. Each drafted token adds `cost` to a call that takes 1.
+  Drafter(Program& program, double cost);
 
   // Takes in a token that the model reads and that was not drafted.
   void read(int64_t token);
   // Up to `width` nodes from `token`, and none more than `depth` below it.
   Tree draft(int64_t token, int width, int depth);
-  // Learns from the latest tree's logits, which are codes of this scale. The nodes on `path` were accepted.
-  void review(const uint16_t* logits, int vocabulary, double scale, const std::vector<int>& path);
+  // Learns from the latest tree's logits, floats or codes, in units of `scale`. The nodes on `path` were accepted.
+  template <typename Logit>
+  void review(const Logit* logits, int vocabulary, double scale, const std::vector<int>& path);
 
  private:
   struct Followers {
@@ -41,11 +43,22 @@ class Drafter {
     Weights weights;
   };
 
+  struct Guess {
+    int64_t token;
+    int band;
+  };
+
   Followers followers(const Context& context) const;
   Weights chances(const Context& recent) const;
+  Guess best_guess(const Context& recent) const;
+  Tree chain(int64_t token, int length);
   void learn(const Context& recent, const Weights& shares, double weight);
 
-  const Row *first_, *last_;
+  const Row *first_ = nullptr, *last_ = nullptr;
+  double cost_;
+  int run_ = 0;  // right guesses in a row
+  std::vector<double> odds_;  // by band
+  std::vector<Guess> guesses_;  // for what follows each node of the latest chain
   std::map<Context, Followers> learnt_;
   Context recent_ = {-1, -1, -1};
   std::vector<Context> contexts_;  // those that end at each node of the latest tree

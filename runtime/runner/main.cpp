@@ -65,6 +65,7 @@ void generate(const Options& options) {
   }
   const auto engine = open_engine(program, options.model);
   check_prompt(prompt, *engine);
+  if (!options.speculate) engine->drafter.reset();
   const Ids stops = options.stops.value_or(stop_tokens(program));
 
   const double loaded = now();
@@ -77,7 +78,7 @@ void generate(const Options& options) {
   for (size_t shown = 0; !end; ++shown) {
     if (shown == tokens.size()) {
       const int most = std::min<int64_t>(options.limit - shown, engine->context - engine->position);
-      const Ids more = options.speculate ? engine->speculate(previous, most, stops) : Ids{engine->feed({previous})};
+      const Ids more = engine->drafter ? engine->speculate(previous, most, stops) : Ids{engine->feed({previous})};
       tokens.insert(tokens.end(), more.begin(), more.end());
       ++calls;
     }

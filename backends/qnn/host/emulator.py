@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from executorch.runtime import Runtime
 
-from backends.qnn.contract import ATTEND, DECODE, DRAFT_TABLE, FURTHER_SHAPES, PREFILL, Shape
+from backends.qnn.contract import ATTEND, DECODE, FURTHER_SHAPES, PREFILL, Shape
 from backends.qnn.host.exposed import DTYPES, expose_caches
-from runtime.engines.pte.text_runner import FORWARD, constant
+from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD, constant
 from runtime.model import masks
 
 

@@ -1,7 +1,7 @@
 """The engine for a QNN `.pte`, on the HTP emulator."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backends.qnn.backend import QnnProgram
 from backends.qnn.contract import TREE_WIDTH, Shape
 from backends.qnn.host.process import QnnProcess
 from runtime.engines.engine import EMULATOR, Engine, ProgramEngine, Tree
@@ -55,7 +56,7 @@ class QnnEngine(ProgramEngine):
         # The shorter contexts give the same results, so only verification runs them here.
         self.tree_shape = Shape(TREE_WIDTH, self.context)
         if self.tree_shape.method in self.further:
-            self.drafts = DraftTable() if table is None else DraftTable(table)
+            self.draft_cost, self.drafts = 0.0, DraftTable() if table is None else DraftTable(table)
 
     def call(self, function: str, *arguments: object) -> Any:
         return self.process.call(f"backends.qnn.host.emulator:{function}", self.path, *arguments)
@@ -89,7 +90,9 @@ class QnnEngine(ProgramEngine):
                 self.call("drop_twin")  # first, for its memory
                 self.twins.compile(shape, twin := Path(folder) / "twin.pte")
                 if phone_file := self.twins.phone_file:
-                    self.process.call("backends.qnn.host.twin:compare_further", phone_file.resolve(), twin)
+                    self.process.call(
+                        "backends.qnn.host.twin:compare_further", phone_file.resolve(), twin, self.twins.program.renamed
+                    )
                 self.call("load_twin", twin, shape.method)
         return self.decoded(self.call("try_tree", shape.method, tree.tokens, tree.parents, self.position)[0])
 
@@ -121,13 +124,11 @@ class QnnEngine(ProgramEngine):
         yield
         self.call("flip_cache", layers, slots)
 
-    def compare(self, phone_file: Path, soc: str, digests: Collection[str] | None, identical: bool) -> Twin:
+    def compare(self, phone_file: Path, program: QnnProgram, identical: bool) -> Twin:
         """Open the phone's file, and compare it with this one, which is then unloaded."""
         self.process.call("backends.qnn.host.emulator:load.cache_clear")
-        further = list(self.further)
-        return self.process.call(
-            "backends.qnn.host.twin:compare", phone_file.resolve(), self.path, soc, digests, identical, further
-        )
+        expected = program.soc, program.context_sha256, identical, list(self.further), program.renamed
+        return self.process.call("backends.qnn.host.twin:compare", phone_file.resolve(), self.path, *expected)
 
     def close(self) -> None:
         self.process.close()

@@ -5,9 +5,10 @@ The emulator cannot load contexts whose methods share weights, so the phone's fi
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,14 @@ def compare(
     digests: Collection[str] | None,
     identical: bool,
     further: Collection[str] = (),
+    renamed: Mapping[str, str] = MappingProxyType({}),
 ) -> Twin:
     """Raises `CheckFailed` at the first difference. `digests` are those of the contexts that the compiler returned.
 
-    The `further` methods have twins of their own, which `compare_further` has seen.
+    The `further` methods have twins of their own, which `compare_further` has seen. `renamed` has the names that
+    the phone's file gives to the twins' methods, where those differ.
     """
-    phone, twin = read_contents(phone_file), read_contents(twin_file)
+    phone, twin = by_twins_names(phone_file, renamed), read_contents(twin_file)
     if not phone.is_whole():
         raise CheckFailed("It is cut short, or has stray bytes outside its contexts.")
     stock = [plan for plan in phone.program.execution_plan if plan.name not in further]
@@ -60,7 +63,8 @@ def compare(
             for method, twin_segment in methods:
                 twin_context = twin.segment(twin_segment)
                 twin_info = open_context(twin_context)
-                if info.compiler != twin_info.compiler or info.graphs.get(method) != twin_info.graphs[method]:
+                graph = info.graphs.get(renamed.get(method, method))
+                if info.compiler != twin_info.compiler or graph != twin_info.graphs[method]:
                     raise CheckFailed(f"{name} does not have the graph, ports and encodings of {method}.")
                 weights = weight_hashes(twin_context)
                 packings.append((count_missing(weights, held), len(weights), method))
@@ -74,16 +78,22 @@ def compare(
     return Twin(identical, len(callers), sum(weight_bytes) if all(weight_bytes) else 0, digests is not None)
 
 
-def compare_further(phone_file: Path, twin_file: Path) -> None:
+def by_twins_names(phone_file: Path, renamed: Mapping[str, str]) -> Contents:
+    phone, names = read_contents(phone_file), {given: name for name, given in renamed.items()}
+    plans = [replace(plan, name=names.get(plan.name, plan.name)) for plan in phone.program.execution_plan]
+    return replace(phone, program=replace(phone.program, execution_plan=plans))
+
+
+def compare_further(phone_file: Path, twin_file: Path, renamed: Mapping[str, str]) -> None:
     """For a twin of one method. The phone's must call the same contexts as its first, whose weights `compare` finds."""
-    phone, twin = read_contents(phone_file), read_contents(twin_file)
+    phone, twin = by_twins_names(phone_file, renamed), read_contents(twin_file)
     (twin_plan,), first = twin.program.execution_plan, phone.program.execution_plan[0]
     plan = next((plan for plan in phone.program.execution_plan if plan.name == twin_plan.name), None)
     if plan is None or outline(plan) != outline(twin_plan) or plan.delegates != first.delegates:
         raise CheckFailed(f"The method {twin_plan.name} of {phone_file.name} differs from its twin.")
     for delegate, twin_delegate in zip(plan.delegates, twin_plan.delegates, strict=True):
-        graphs = open_context(phone.segment(delegate.processed.index)).graphs
-        if graphs.get(plan.name) != open_context(twin.segment(twin_delegate.processed.index)).graphs[plan.name]:
+        graph = open_context(phone.segment(delegate.processed.index)).graphs.get(renamed.get(plan.name, plan.name))
+        if graph != open_context(twin.segment(twin_delegate.processed.index)).graphs[plan.name]:
             raise CheckFailed(f"{phone_file.name} does not have the graph, ports and encodings of {plan.name}.")
 
 

@@ -26,6 +26,7 @@ class EagerEngine(Engine):
         self.decoder, self.context = decoder, decoder.context
         self.state = decoder.new_state(self.context)
         self.label = f"in eager mode on {self.device}"
+        self.reach = None if decoder.rewinds else 0
         # Rounded activations magnify the last bits, in which a wider call differs.
         if decoder.rewinds and not are_rounded(decoder):
             self.draft_cost = 0.15
@@ -40,13 +41,6 @@ class EagerEngine(Engine):
             (x, state) for block, state in zip(self.decoder.blocks, self.state, strict=True) for x in block.branches
         ]
         return [(x.mixer, cast(KVCache, state[x.name])) for x, state in branches if isinstance(x.mixer, Attention)]
-
-    def rewind(self, position: int = 0) -> None:
-        if 0 < position < self.position and not self.decoder.rewinds:
-            kept = self.held[:position]
-            super().rewind()
-            self.take_in(kept)
-        super().rewind(position)
 
     def settle(self) -> None:
         """Bring each mixer's state to the engine's position, which `rewind` may have moved."""
@@ -84,7 +78,6 @@ class EagerEngine(Engine):
             yield start, self.advance(self.hidden, tokens[at : at + length])[0]
 
     def take_in(self, tokens: Sequence[int]) -> None:
-        """Feed any number of tokens, only for their cache entries."""
         for _ in self.hidden_states(tokens):
             pass
 

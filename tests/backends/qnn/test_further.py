@@ -18,6 +18,7 @@ from runtime.decoding.timing import time_once
 from runtime.engines.pte.contents import methods
 from runtime.engines.runnable import Runnable
 from runtime.model import masks
+from runtime.records.verdict import Status, judge
 from runtime.system.errors import HalfbyteError
 
 
@@ -27,6 +28,14 @@ def test_only_the_phones_file_has_the_tree_and_it_is_verified(bundle):
     assert [method.name for method in methods(folder / "emulator.pte")] == stock
     assert [method.name for method in methods(folder / "model.pte")] == [*stock, "forward_16_of_160"]
     assert manifest["verification"]["kl"]["forward_16_of_160 at its context's end"] < 0.002
+
+
+def test_for_lookahead_the_stock_runners_decoding_method_is_the_tree(bundle, tmp_path):
+    recipe = api.Recipe(lookahead=True, prefill_len=64, limit=4, max_kl=1)
+    api.lower(api.load(bundle[0] / "quantized"), tmp_path / "out", recipe)
+    tokens = {method.name: method.inputs[0] for method in methods(tmp_path / "out" / "model.pte")}
+    assert tokens == {"kv_forward": "int [1, 16]", "prefill_forward": "int [1, 64]", "forward_1_of_160": "int [1, 1]"}
+    assert judge(bundles.read_manifest(tmp_path / "out")).status is Status.VERIFIED
 
 
 def test_they_can_be_left_out(bundle):

@@ -13,6 +13,7 @@ from export import llama
 from runtime import bundle
 from runtime.checkpoint.load import load_model
 from runtime.decoding.loop import generate
+from runtime.engines.pte.contents import read_contents
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.engines.runnable import Runnable
 
@@ -49,7 +50,7 @@ def test_the_file_computes_what_eager_does(tmp_path, name):
 
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):
-    """Its window is wider than a block of queries."""
+    """Its ring has 256 slots."""
     shape = {"sliding_window": 100, "num_hidden_layers": 1, "max_position_embeddings": 2**15}
     return tiny.write_checkpoint(tmp_path_factory.mktemp("windowed"), "mistral", **shape)
 
@@ -64,6 +65,24 @@ def test_a_window_holds_in_calls_of_any_length(windowed, tmp_path):
         for piece in tokens[: sum(lengths)].split(lengths):
             logits = engine.feed(piece.tolist())
             assert divergence(expected[engine.position - 1], logits[-1]) < 0.005
+
+
+def test_going_back_further_than_a_ring_holds_reads_the_text_again(windowed, tmp_path):
+    XnnpackTarget().lower(tiny.quantized(windowed, 512, quantization_mode="8da8w", effort="none"), tmp_path, True)
+    engine, tokens = XnnpackEngine(tmp_path / "model.pte"), tiny.random_tokens(512).tolist()
+    expected = engine.feed(tokens)
+    for position in (384, 300, 150, 30):  # the steps are short, and add up
+        engine.rewind(position)
+        assert divergence(expected[position : position + 4], engine.feed(tokens[position : position + 4])).max() < 1e-3
+
+
+def test_a_windowed_layer_keeps_only_a_ring_of_16_bit_entries_and_weights_are_named(windowed, tmp_path):
+    XnnpackTarget().lower(tiny.quantized(windowed, 2**15, quantization_mode="8da4w", effort="none"), tmp_path, True)
+    assert [(cache.shape[1], cache.dtype) for cache in StockEngine(tmp_path / "model.pte").caches(0)] == [
+        (256, torch.float16)
+    ] * 4
+    program = read_contents(tmp_path / "model.pte").program
+    assert sum(program.segments[entry.segment_index].size for entry in program.named_data) > 64 * 128 * 3 / 2
 
 
 def test_planned_memory_is_linear_in_the_context(windowed, tmp_path):

@@ -1,4 +1,4 @@
-"""Trees of drafts and shorter contexts, in the C++ runner and in Python, on the real HTP emulator."""
+"""Trees of drafts and shorter contexts, in the C++ runner and in Python, on the real HTP emulator and on XNNPACK."""
 
 from dataclasses import replace
 
@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import tiny
-from backends.qnn.contract import Shape
+from backends.qnn.contract import Shape, lookahead_names
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import build_program, compile_program
+from backends.xnnpack.engine import XnnpackEngine
+from backends.xnnpack.target import XnnpackTarget
 from export.calibration.drafts import draft_table
 from runtime.decoding.loop import Decoding, generate
 from runtime.decoding.sampling import Sampling
@@ -65,3 +67,26 @@ def test_sampled_text_is_the_same_with_drafts(program):
     plain, steps = written(program, [5, 6, 7], Decoding(sampling, speculate=False))
     drafted, calls = written(program, [5, 6, 7], Decoding(sampling))
     assert drafted == plain and calls < steps
+
+
+@tiny.needs_libpython
+def test_on_a_cpu_both_runners_write_the_plain_text_in_as_few_calls_while_a_ring_wraps(tmp_path, run):
+    source = tiny.write_checkpoint(tmp_path, "mistral", sliding_window=12)
+    model = tiny.quantized(source, 256, quantization_mode="8da8w", effort="none")
+    XnnpackTarget().lower(model, tmp_path, True)
+    program = replace(model.tokenizer, stop_ids=()), XnnpackEngine(tmp_path / "model.pte")
+    plain, steps = written(program, [5, 6, 7] * 9, Decoding(speculate=False))
+    drafted, calls = written(program, [5, 6, 7] * 9, Decoding())
+    assert drafted == plain and calls < steps
+    arguments = "--ids", [5, 6, 7] * 9, "--stop", "", "--max_new_tokens", 999
+    native = tiny.runner_result(run(tmp_path / "model.pte", *arguments))
+    assert (native["tokens"], native["decode_calls"]) == (plain, pytest.approx(calls, abs=2))
+
+
+def test_the_runner_decodes_from_a_file_whose_methods_are_named_for_lookahead(tmp_path, run):
+    model = tiny.quantized(tiny.write_echo(tmp_path), CONTEXT)
+    program = build_program(model, CHUNK, further=FURTHER[:1]).renamed(lookahead_names(CONTEXT))
+    compile_program(program, "SM8650", tmp_path / "a.pte")
+    prompt = model.tokenizer.encode(tiny.ECHO_PROMPT)
+    result = tiny.runner_result(run(tmp_path / "a.pte", "--ids", prompt, "--stop", "", "--max_new_tokens", 999))
+    assert result["tokens"] == tiny.echo(prompt, CONTEXT + 1 - len(prompt))
