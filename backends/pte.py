@@ -45,6 +45,9 @@ class Method:
     def scalar(self, value: bool | int | float | None) -> int:
         return self.value(schema.Null() if value is None else SCALARS[type(value)](value))
 
+    def numbers(self, scalars: list[int]) -> int:
+        return self.value(schema.IntList(scalars))
+
     def tensor(self, dtype: str, shape: Sequence[int], planned: bool = True, dynamic: bool = False) -> int:
         """The caller binds its own buffer to one that is not planned. A dynamic one is at most `shape`."""
         place = None
@@ -102,7 +105,7 @@ class Method:
 
     def resized(self, tensor: int, sizes: list[int]) -> int:
         """Gives a dynamic tensor another shape, and leaves its bytes as they are."""
-        return self.kernel("aten::empty.out", [self.value(schema.IntList(sizes)), self.scalar(None), tensor])
+        return self.kernel("aten::empty.out", [self.numbers(sizes), self.scalar(None), tensor])
 
     def move(self, source: int, target: int) -> None:
         self.steps.append(schema.MoveCall(source, target))

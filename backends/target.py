@@ -98,6 +98,10 @@ class Target(ABC):
         """Those of its stock runner. None if that reads all it needs from the program, as `TextLLMRunner` does."""
         return None
 
+    def has_stock_runner(self, decoder: Decoder) -> bool:
+        """If not, only our own runner can drive its program."""
+        return True
+
     # Quantizing
 
     @abstractmethod
@@ -109,6 +113,10 @@ class Target(ABC):
 
     @abstractmethod
     def runs(self, grid: Grid, embedding: bool = False) -> bool: ...
+
+    def as_stored(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """Another tool's linear layer, with the same codes, and its scales in the type that this backend stores."""
+        return weight
 
     @property
     def has_groups(self) -> bool:

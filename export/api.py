@@ -19,13 +19,13 @@ from runtime.checkpoint.save import save_model
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.model import Model
 from runtime.records.scores import Score
-from runtime.source import MetaFiles
+from runtime.source import Adapted, MetaFiles
 from runtime.system import ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.system.marks import collective
 
 __all__ = ["CheckFailed", "HalfbyteError", "MetaFiles", "Model", "Recipe", "Refusal", "Score", "TargetMissed"]
-__all__ += ["evaluate", "load", "lower", "quantize", "save"]
+__all__ += ["Adapted", "evaluate", "load", "lower", "quantize", "save"]
 
 AnyPath = str | PathLike[str]
 IN_MEMORY = "a model in memory"
@@ -37,9 +37,9 @@ class TargetMissed(CheckFailed):
         self.model = model
 
 
-def load(source: AnyPath | MetaFiles, max_seq_len: int | None = None) -> Model:
+def load(source: AnyPath | MetaFiles | Adapted, max_seq_len: int | None = None) -> Model:
     """Open a float or quantized checkpoint, or the checkpoint of a bundle."""
-    return load_model(source if isinstance(source, MetaFiles) else str(source), max_seq_len)
+    return load_model(source if isinstance(source, MetaFiles | Adapted) else str(source), max_seq_len)
 
 
 @collective

@@ -144,7 +144,10 @@ def stage_tokenizer(job: Job, staged: Path) -> PhoneText | None:
     staged.mkdir()
     target = job.settings.output.lowers_for
     if target and ranks.is_first():
-        return ship_tokenizer(job.model.tokenizer, staged, target.runner_settings(job.model.decoder))
+        text = ship_tokenizer(job.model.tokenizer, staged, target.runner_settings(job.model.decoder))
+        if target.has_stock_runner(job.model.decoder):
+            return text
+        return replace(text, own_runner_only=True, android_module=False, runner_mismatch=None)
     job.model.tokenizer.save(staged)
     return None
 

@@ -13,7 +13,7 @@ from export import budget
 from export.calibration.samples import user_documents, user_samples
 from export.checks.rehearsal import rehearse
 from export.checks.texts import CheckTexts, choose_texts
-from export.quantize.reuse import kept_grids, obstacle
+from export.quantize.reuse import adopt_trained_codes, kept_grids, obstacle
 from export.recipe.for_model import check_nothing_is_ignored, resolve
 from export.recipe.options import Recipe
 from export.recipe.settings import CalibrationOptions, Settings
@@ -26,10 +26,12 @@ from runtime.checkpoint.origin import load_origin, load_reference
 from runtime.model import activations
 from runtime.model.layers import place
 from runtime.model.model import Model, check_context, for_export
+from runtime.records.phone_text import OWN_RUNNER_ONLY
 from runtime.source import canonical, paths
 from runtime.system.errors import Refusal
 from runtime.system.progress import note
 from runtime.system.shares import one_for_each
+from runtime.tokenizer.template_options import read_options
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ def open_model(recipe: Recipe) -> Model:
     check_context(opened.config, recipe.max_seq_len or opened.context)
     if opened.record is None:  # one of ours may have another scheme than the default
         check_target_context(Settings.of(recipe).quantize.target, recipe.max_seq_len or opened.context)
-    opened.tokenizer.check_template()
+    opened.tokenizer.with_template_options(read_options(recipe.chat_template_kwargs)).check_template()
+    opened.note_what_is_left_out()
     return opened.load()
 
 
@@ -92,10 +95,10 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     if tasks.names:
         tasks.load()
 
-    if model is None:
-        model = open_model(recipe)
-    else:
-        model.tokenizer.check_template()
+    model = model or open_model(recipe)
+    model = replace(model, tokenizer=model.tokenizer.with_template_options(read_options(recipe.chat_template_kwargs)))
+    model.tokenizer.check_template()
+    model = adopt_trained_codes(model, recipe)
     recipe = resolve(recipe, model)
     model = for_export(model, recipe.max_seq_len or model.decoder.context)
     place(model.decoder, device)
@@ -133,6 +136,8 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     budget.require(estimate, device, scratch, target.savings(model.decoder) if target and recipe.lowers else ())
     if target and (recipe.lowers or sized):  # a size is measured by compiling
         rehearse(model, grids, target)
+    if target and not target.has_stock_runner(model.decoder):
+        note(f"On {target.name}, {OWN_RUNNER_ONLY}.")
     if solves_again:
         note(f"{solves_again}, so the weights must be solved again.")
         activations.clear(model.decoder)

@@ -10,6 +10,7 @@ from runtime.cli import terminal
 from runtime.engines import execution
 from runtime.system.errors import Refusal
 from runtime.system.marks import collective
+from runtime.tokenizer import template_options
 
 
 def parser() -> terminal.Parser:
@@ -19,6 +20,7 @@ def parser() -> terminal.Parser:
     add("--prompt", help="without it, --chat takes each line of stdin as a turn")
     add("--chat", action="store_true", help="put the prompt in the model's chat template")
     add("--system", metavar="TEXT", help="the chat's system message")
+    add(template_options.FLAG, metavar="JSON", help=template_options.HELP)
     add(
         "--max_new_tokens",
         type=terminal.positive,
@@ -60,6 +62,8 @@ def command(args: argparse.Namespace) -> None:
         raise Refusal("Give --prompt, or --chat to take turns from stdin.")
     if args.system is not None and not args.chat:
         raise Refusal("--system is a message in the chat template. Add --chat.")
+    if (options := template_options.read_options(args.chat_template_kwargs)) and not args.chat:
+        raise Refusal(f"{template_options.FLAG} is for the chat template. Add --chat.")
     from runtime.decoding.conversation import Conversation
     from runtime.decoding.loop import Decoding
     from runtime.decoding.sampling import Sampling
@@ -69,7 +73,8 @@ def command(args: argparse.Namespace) -> None:
     temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
     decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
     model = Runnable(named, args.max_seq_len, execution.from_flags(args))
-    talk = Conversation(model.tokenizer, model.context, args.chat, args.system)
+    tokenizer = model.tokenizer.with_template_options(options)
+    talk = Conversation(tokenizer, model.context, args.chat, args.system)
     talk.prompt("?" if args.prompt is None else args.prompt)  # refuse what cannot work before the weights are read
     with running(model.execution), model.start() as engine:
         for text in turns() if args.prompt is None else [args.prompt]:

@@ -21,6 +21,12 @@ TEMPLATE = (
 )
 TOKENS = 256 + len(SPECIAL)
 WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA_NET = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32}
+DELTA_NET |= {"linear_value_head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+RECURRENT = {
+    "lfm2": {"family": "lfm2", "layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 32},
+    "qwen3.5": {"family": "qwen3_5_text", **DELTA_NET},
+}
 # The lead, in nats, that a greedy token needs before a test may expect it from two engines, or on every processor.
 CLEAR_MARGIN = 2.0  # where either side rounds its activations, or computes in bfloat16
 FLOAT_MARGIN = 0.005  # where both compute in float32, and so agree within 0.0001
@@ -73,6 +79,8 @@ def write_checkpoint(
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.add_(torch.randn_like(parameter) * 0.25)
+            elif "A_log" in name:  # from heads that forget in a few tokens to those that take hundreds
+                parameter.copy_(torch.linspace(-6, -1, len(parameter)))
             elif "bias" in name:
                 parameter.normal_(std=0.3)
             else:

@@ -10,16 +10,17 @@ from runtime.model.attention import Attention
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.model.positions import PositionInputs
+from runtime.model.recurrence import RecurrentState
 from runtime.system.errors import Refusal
 
 
 def attention_branch(block: Block) -> tuple[str, Attention] | None:
-    """The name and the mixer of the block's attention, if it has one. Its cache is the only state that is lowered."""
+    """The name and the mixer of the block's attention, if it has one."""
     found = None
     for branch in block.branches:
         if isinstance(branch.mixer, Attention) and found is None:
             found = branch.name, branch.mixer
-        elif branch.mixer.new_state(1) is not None:
+        elif not isinstance(branch.mixer.new_state(1), RecurrentState | None):
             raise Refusal(f"No backend holds the state of {branch.name} ({branch.mixer.label}). Use -qmode int4.")
     return found
 

@@ -3,6 +3,7 @@
 Blocks of one structure share a trace, which is walked once for each of them.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from backends.ir.trace import trace
 from runtime.model.layers import Weighted
 from runtime.quantized.weights import QuantizedWeight
 from runtime.system.errors import Refusal
+
+aten = torch.ops.aten
+FOLDED: tuple[Any, ...] = (aten.select.int, aten.exp.default, aten.neg.default, aten.to.dtype)  # of a constant
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ class Builder:
         self.graph, self.visitors, self.constants = Graph(), visitors, constants
 
     def example(self, tensor: Tensor) -> torch.Tensor:
-        return torch.empty(tensor.shape, dtype=getattr(torch, tensor.plain or "float32"), device="meta")
+        is_integer = tensor.plain and not tensor.plain.startswith("float")
+        return torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype if is_integer else "float32"), device="meta")
 
     def add(self, root: nn.Module, prefix: str, function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
         """Add `function(root, *inputs)`, with the weights and encodings of `root`, whose path is `prefix`."""
@@ -97,11 +102,18 @@ class Builder:
                 results[node] = next(arguments) if path is None else weight(root, prefix, path.removeprefix("root."))
             elif node.op == "call_function" and node.target != torch.ops.aten._assert_tensor_metadata.default:
                 site = Site(self.graph, root, prefix, node, self.constants)
-                if node.target not in self.visitors:
-                    raise Refusal(f"No visitor builds {node.target}, which {site.name} needs.")
-                visitor = self.visitors[node.target]
-                results[node] = visitor(site, *fx.map_arg(node.args, results.__getitem__), **node.kwargs)
+                results[node] = self.visit(site, *fx.map_arg(node.args, results.__getitem__))
         return [results[node] for node in program.graph.output_node().args[0]]
+
+    def visit(self, site: Site, *arguments: Any) -> Any:
+        target = site.node.target
+        if target is operator.getitem:
+            return arguments[0][arguments[1]]
+        if target in FOLDED and isinstance(constant := arguments[0], Weight):
+            return Weight(f"{constant.name}.{site.node.name}", target(constant.value, *arguments[1:]))
+        if target not in self.visitors:
+            raise Refusal(f"No visitor builds {target}, which {site.name} needs.")
+        return self.visitors[target](site, *arguments, **site.node.kwargs)
 
 
 def weight(root: nn.Module, prefix: str, path: str) -> Weight:

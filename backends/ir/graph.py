@@ -29,6 +29,11 @@ class Tensor:
     plain: str | None = None  # the type of one that is not quantized; with neither, it is a result that awaits its tap
 
     @property
+    def encoding(self) -> Quantization | str | None:
+        """What an op that only moves its values passes on."""
+        return self.quantization or self.plain
+
+    @property
     def dtype(self) -> str:
         """As ExecuTorch holds an input or an output."""
         return f"uint{self.quantization.bits}" if self.quantization else str(self.plain)

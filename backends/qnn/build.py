@@ -8,12 +8,16 @@ from backends.ir.builder import Builder
 from backends.ir.graph import Graph, Op, Tensor
 from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
+from backends.qnn.contract import COUNT
+from backends.qnn.float16 import FLOAT, with_float16
 from backends.qnn.heads import HEAD_VISITORS, ByHead, Heads
 from backends.qnn.methods import Methods
 from backends.qnn.parts import layer, stem
+from backends.qnn.recurrent import RECURRENT_VISITORS, with_htp_parts
 from backends.qnn.socs import Soc
 from backends.qnn.visitors import VISITORS, leading, padded
 from runtime.model.decoder import Decoder
+from runtime.quantized.taps import taps
 from runtime.system.errors import Refusal
 
 # For these HTP generations, QNN 2.53 gets a MatMul wrong unless this number divides its rows.
@@ -39,7 +43,7 @@ def takes_window_mask(decoder: Decoder) -> bool:
 
 def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str, Tensor]) -> Graph:
     """A method with the contract of Qualcomm's runner, for `count` new tokens."""
-    builder, ends = Builder(HEAD_VISITORS, constants), without_blocks(decoder)
+    builder, ends = Builder(with_float16(HEAD_VISITORS | RECURRENT_VISITORS), constants), without_blocks(decoder)
     tokens, positions = (Tensor(name, (1, count), plain="int32") for name in ("tokens", "positions"))
     masks = ["mask", "window_mask"] if takes_window_mask(decoder) else ["mask"]
     request = [tokens, *(Tensor(name, (1, 1, count, context)) for name in masks), positions]
@@ -47,9 +51,18 @@ def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str
     x, *parts = builder.add(ends, "", stem, request)
     past: list[Tensor] = []  # each attention's keys and then its values, like `new`
     new: list[Tensor] = []
+    real = Tensor(COUNT, (1,), plain="int32")
+    states: list[Tensor] = []  # those of the recurrent parts, like `next_states`
+    next_states: list[Tensor] = []
     gain: list[Tensor] = []  # the tokens' gain, from the first block that limits sinks
     for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
         builder.graph.stage = index
+        own = [
+            Tensor(f"{part.name}_{index}", (1, *part.shape), plain=None if taps(part) else FLOAT)
+            for _, part in block.recurrent_parts
+        ]
+        if own:
+            states, inputs, block = [*states, *own], [real, *own, *inputs], with_htp_parts(block, count)
         if found := attention_branch(block):
             name, attention = found
             heads, dim, length = attention.config.n_kv_heads, attention.config.head_dim, context - count
@@ -59,9 +72,11 @@ def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str
             block = replaced(block, name, ByHead(attention))
         outputs, entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs, *gain]), 2 if found else 0
         new += [cast(Heads, each).stacked(builder.graph) for each in outputs[:entries]]
-        x, *gain = outputs[entries:]
+        next_states += outputs[entries : entries + len(own)]
+        x, *gain = outputs[entries + len(own) :]
     logits = builder.add(ends, "", Decoder.logits, [x])
-    return finish(builder.graph, [*request, *past[0::2], *past[1::2]], [*logits, *new[0::2], *new[1::2]])
+    given = [*request, *past[0::2], *past[1::2], *([real] if states else []), *states]
+    return finish(builder.graph, given, [*logits, *new[0::2], *new[1::2], *next_states])
 
 
 def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) -> Graph:
@@ -84,7 +99,7 @@ def with_padded_matmuls(graph: Graph, multiple: int) -> Graph:
     """Each MatMul's first input gets more rows, up to a multiple of this, and their results are cut off again."""
     rewritten = replace(graph, ops=[])
     for op in graph.ops:
-        missing = -op.output.shape[-2] % multiple if op.kind == "MatMul" else 0
+        missing = -op.output.shape[-2] % multiple if op.kind == "MatMul" and op.output.quantization else 0
         if not missing:
             rewritten.ops.append(op)
             continue

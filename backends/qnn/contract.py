@@ -6,6 +6,9 @@ each layer's keys [1, K, D, C - N], then each layer's values [1, K, C - N, D]. I
 tokens take its last N columns. A model with a sliding window takes a second mask before the positions.
 
 The stock runner calls two such methods. Where methods share their weights, a file has more, for our own runner.
+
+Only our runner drives a model with recurrent state. Its methods take, after the values, the count of real tokens, int32
+[1], and then each state; and return each state's next value last. A state has 16-bit entries, which the runner copies.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,9 @@ from typing import NamedTuple
 PREFILL = "prefill_forward"
 DECODE = "kv_forward"
 ATTEND = 65535  # the mask's code for a visible position; 0 hides one
+
+COUNT = "count"
+STATE_ZEROS = "get_state_zeros"  # a constant: for each recurrent state, the bits that stand for 0
 
 FURTHER_SHAPES = "get_further_shapes"  # a constant: N and C of each further method, end to end
 TREE_WIDTH = 16  # tokens that cost the HTP little more than one does

@@ -64,8 +64,8 @@ class ByHead(Attention):
     def __init__(self, attention: Attention) -> None:
         vars(self).update(vars(attention), _modules={**attention._modules, "attend": HeadProducts(attention.attend)})
 
-    def split_heads(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.halfbyte.split_heads(x, self.config.head_dim)
+    def split_heads(self, x: torch.Tensor, size: int) -> torch.Tensor:
+        return torch.ops.halfbyte.split_heads(x, size)
 
     def join_heads(self, x: torch.Tensor) -> torch.Tensor:
         return torch.ops.halfbyte.join_heads(x)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from backends.ir.graph import Graph, Tensor
 from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
-from backends.qnn.contract import DECODE, FURTHER_SHAPES, PREFILL, Shape
+from backends.qnn.contract import COUNT, DECODE, FURTHER_SHAPES, PREFILL, STATE_ZEROS, Shape
 from backends.qnn.host.process import QnnProcess
 from backends.qnn.methods import Methods
 from backends.runners import Constant, text_runner_constants
@@ -22,7 +22,7 @@ from runtime.system.errors import Refusal
 from runtime.system.heap import page_out
 
 LARGE = 2**22
-POSITIONAL_PORTS = ("positions", "start", "mask", "window_mask")
+POSITIONAL_PORTS = ("positions", "start", "mask", "window_mask", COUNT)
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ def build_program(
         **{name: token for name, token in special.items() if token is not None},
     }
     getters: dict[str, Constant] = {f"get_{name}": value for name, value in constants.items()}
+    if count := len(decoder.recurrent_parts):
+        states = graphs[DECODE].inputs[-count:]
+        getters[STATE_ZEROS] = [state.quantization.zero if state.quantization else 0 for state in states]
+        del getters["get_n_layers"]  # without it, Qualcomm's runner stops at once, and does not write nonsense
     if further:
         getters[FURTHER_SHAPES] = [size for shape in further for size in shape]
         getters |= {DRAFT_TABLE: model.drafts.rows} if model.drafts else {}

@@ -1,11 +1,13 @@
 """The parts of the decoder that are traced for QNN."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from backends.ir.blocks import attention_branch
+from backends.qnn.recurrent import CountedState
 from runtime.model.block import Block, BlockState
 from runtime.model.decoder import Decoder
 from runtime.model.positions import PositionInputs
@@ -43,12 +45,21 @@ def run_block(block: Block, x: Tensor, state: BlockState, inputs: Sequence[Tenso
 
 
 def layer(block: Block, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """As `run_block`. With attention, the past keys and values come first in `inputs`, and the new ones first out."""
-    found = attention_branch(block)
-    if found is None:
-        return run_block(block, x, {}, inputs)
-    (name, attention), (keys, values, *rest) = found, inputs
-    # The runner copies cache bytes raw, so the past must have the encoding of the new entries.
-    cache = ConcatCache(attention.key(keys), attention.value(values))
-    outputs = run_block(block, x, {name: cache}, rest)
-    return *cache.new, *outputs
+    """As `run_block`, with the block's state before `inputs`, and its new state before the results.
+
+    That is attention's keys and values, if it has those. Then come its recurrent parts' tensors, which on the way in
+    follow the count of real tokens.
+    """
+    state: dict[str, object] = {}
+    cache, parts, given = None, block.recurrent_parts, iter(inputs)
+    if found := attention_branch(block):
+        name, attention = found
+        # The runner copies cache bytes raw, so the past must have the encoding of the new entries.
+        state[name] = cache = ConcatCache(attention.key(next(given)), attention.value(next(given)))
+    if parts:
+        count = next(given)
+        for name, part in parts:
+            part.store(state.setdefault(name, CountedState(count=count)), next(given))
+    outputs = run_block(block, x, state, list(given))
+    recurrent = (cast(Tensor, part.recall(state[name])) for name, part in parts)
+    return *(cache.new if cache else ()), *recurrent, *outputs

@@ -18,6 +18,10 @@ class Soc:
         return self.htp >= 69
 
     @property
+    def has_float16(self) -> bool:
+        return self.htp >= 69
+
+    @property
     def shares_weights(self) -> bool:
         """Between the methods of one file."""
         return self.htp >= 73

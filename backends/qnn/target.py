@@ -31,6 +31,7 @@ from backends.target import Calls, LoweringCost, Ranges, StaticActivations, Targ
 from runtime import bundle
 from runtime.model.activations import cache_bits
 from runtime.model.decoder import Decoder
+from runtime.model.delta_net import DeltaNet
 from runtime.model.layers import grids_of
 from runtime.model.model import Model
 from runtime.qnn.sdk import library_folder
@@ -95,13 +96,22 @@ class QnnTarget(Target):
         return ["--kv-bits 16"] if cache_bits(decoder) == 8 and self.soc.has_wide_matmul else []
 
     def runner_settings(self, decoder: Decoder) -> RunnerSettings | None:
-        if self.inplace:
+        if self.inplace or decoder.recurrent_parts:
             return None
         return WITH_WINDOW_MASK if takes_window_mask(decoder) else WITHOUT_WINDOW_MASK
+
+    def has_stock_runner(self, decoder: Decoder) -> bool:
+        return not decoder.recurrent_parts
 
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
         self.prefill_length(decoder)
+        if decoder.recurrent_parts and self.inplace:
+            raise Refusal(
+                "--kv-cache inplace holds no recurrent state. Drop it, or use -qmode 8da4w for TextLLMRunner."
+            )
+        if decoder.mixers(DeltaNet) and not self.soc.has_float16:
+            raise Refusal(f"A delta net runs in float16, which {self.soc.model} lacks. Use -qmode 8da4w.")
         if self.lookahead and not self.further_shapes(decoder):
             raise Refusal(
                 f"--lookahead takes further methods: HTP v73 or later, the concat cache, a prefill above {TREE_WIDTH} "
@@ -121,8 +131,8 @@ class QnnTarget(Target):
         return self.soc.shares_weights and not self.inplace
 
     def further_shapes(self, decoder: Decoder) -> list[Shape]:
-        """Without shared weights, each further method would hold them all again."""
-        wanted = self.further_methods and self.shares_weights
+        """Without shared weights, each further method would hold them all again. A recurrent state takes no tree."""
+        wanted = self.further_methods and self.shares_weights and decoder.rewinds
         return further_shapes(self.prefill_length(decoder), decoder.context) if wanted else []
 
     def checks_drafts(self, decoder: Decoder) -> bool:

@@ -60,7 +60,7 @@ def sliced(graph: Graph, name: str, x: Tensor, axis: int, start: int, end: int) 
         return x
     ranges, shape = leading(x.shape), list(x.shape)
     ranges[axis], shape[axis] = (start, end, 1), end - start
-    return graph.add("StridedSlice", name, [x], shape, x.quantization, ranges=ranges)
+    return graph.add("StridedSlice", name, [x], shape, x.encoding, ranges=ranges)
 
 
 def padded(graph: Graph, name: str, x: Tensor, axis: int, count: int) -> Tensor:
@@ -127,10 +127,11 @@ def embedding(site: Site, table: Tensor | Weight, indices: Tensor) -> Tensor:
     return multiply(site, widened, column)
 
 
-def select(site: Site, x: Tensor | Weight, dim: int, indices: Weight) -> Tensor | Weight:
+def select(site: Site, x: Tensor | Weight, dim: int, indices: Tensor | Weight) -> Tensor | Weight:
     if isinstance(x, Weight):
+        assert isinstance(indices, Weight)
         return Weight(f"{x.name}_columns", quantized(x).columns(indices.value))
-    return site.add("Gather", [x, indices_of(site, indices)], x.quantization, axis=np.int32(dim))
+    return site.add("Gather", [x, indices_of(site, indices)], x.encoding, axis=np.int32(dim))
 
 
 def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Tensor, eps: float) -> Tensor:
@@ -185,7 +186,7 @@ def gelu(site: Site, x: Tensor, approximate: str) -> Tensor:
 
 
 def reshape(site: Site, x: Tensor, *_: object) -> Tensor:
-    return x if x.shape == site.shape else site.add("Reshape", [x], x.quantization or x.plain)
+    return x if x.shape == site.shape else site.add("Reshape", [x], x.encoding)
 
 
 def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
@@ -194,7 +195,7 @@ def transpose(site: Site, x: Tensor, first: int, second: int) -> Tensor:
     moved = [axis for axis in order if x.shape[axis] > 1]
     if moved == sorted(moved):  # no bytes move, as when decoding one token
         return reshape(site, x)
-    return site.add("Transpose", [x], x.quantization, perm=np.array(order, np.uint32))
+    return site.add("Transpose", [x], x.encoding, perm=np.array(order, np.uint32))
 
 
 def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None) -> Tensor:
@@ -204,7 +205,7 @@ def narrow(site: Site, x: Tensor, dim: int = 0, start: int | None = None, end: i
 def concatenate(site: Site, parts: list[Tensor], dim: int = 0) -> Tensor:
     if len(parts) == 1:
         return parts[0]
-    return site.add("Concat", list(parts), parts[0].quantization, axis=np.uint32(dim % len(site.shape)))
+    return site.add("Concat", list(parts), parts[0].encoding, axis=np.uint32(dim % len(site.shape)))
 
 
 def cast(site: Site, x: Tensor, dtype: torch.dtype, *_: object) -> Tensor:
@@ -225,7 +226,7 @@ def spread(site: Site, x: Tensor, aligned: Sequence[int], shape: Sequence[int]) 
         if x.shape != target:
             params = {"multiples": (np.array(target) // x.shape).astype(np.uint32)} if kind == "Tile" else {}
             name = f"{x.name}.{'x'.join(map(str, target))}"
-            x = site.graph.find(name) or site.graph.add(kind, name, [x], target, x.quantization or x.plain, **params)
+            x = site.graph.find(name) or site.graph.add(kind, name, [x], target, x.encoding, **params)
     return x
 
 

@@ -71,4 +71,4 @@ def attend(site: Site, q: Tensor, keys: Tensor, values: Tensor, position: Tensor
         weights = op(site, "Softmax", op(site, "Add", scores, hiding))
         mixed = op(site, "BatchMatrixMultiply", weights, op(site, "Convert", caches[heads + head]), shape=rows.shape)
         results.append(reshaped(site, mixed, 1, 1, 1, group * size))
-    return joined(site, results)
+    return reshaped(site, joined(site, results), *q.shape)

@@ -82,6 +82,8 @@ class Delegate:
                 return schema.XNNStaticReshape(rank, sizes, *inputs, output, 0)
             case "StaticSlice":
                 return schema.XNNStaticSlice(rank, op.params["starts"].tolist(), sizes, *inputs, output, 0)
+            case "StaticTranspose":
+                return schema.XNNStaticTranspose(rank, [0, 2, 1, 3][:rank], *inputs, output, 0)
             case "BatchMatrixMultiply":
                 return schema.XNNBatchMatrixMultiply(*inputs, output, TRANSPOSE_SECOND if op.params else 0)
         return getattr(schema, f"XNN{op.kind}")(*inputs, output, KEEP_DIMS if op.kind == "GlobalAvgPooling2d" else 0)

@@ -89,6 +89,8 @@ class XnnpackEngine(MethodEngine):
     def __init__(self, path: Path) -> None:
         super().__init__(path, FORWARD_FROM)
         self.rows: int = self.method.metadata.output_tensor_meta(0).sizes()[1]
+        if self.reach == 0:  # a wrong guess could not be taken back
+            self.draft_cost = 1.0
         if DRAFT_TABLE in self.program.method_names:
             self.drafts = DraftTable(constant(self.program, DRAFT_TABLE).numpy().copy())
 

@@ -11,9 +11,10 @@ from backends.ir.graph import Graph, Tensor
 from backends.ir.trace import without_blocks
 from backends.runners import text_runner_constants
 from backends.xnnpack.delegate import Delegate
-from backends.xnnpack.ops import Tokenless, shape_for
+from backends.xnnpack.ops import Tokenless, shape_for, token_axis
 from backends.xnnpack.parts import FusedAttend, Stem, layer
-from backends.xnnpack.state import BLOCK, CACHE, CHUNK, END, KERNEL_OPS, StateWriter
+from backends.xnnpack.recurrent import with_kernel_parts
+from backends.xnnpack.state import BLOCK, CACHE, CHUNK, DELAY, END, KERNEL_OPS, StateWriter, reach
 from backends.xnnpack.visitors import VISITORS, nibbles
 from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD, FORWARD_FROM, REACH
 from runtime.model.decoder import Decoder
@@ -39,7 +40,7 @@ def build_graph(decoder: Decoder) -> Graph:
             name, attention = found
             window = min(attention.config.window or decoder.context, decoder.context)
             block = with_attention_kernel(block, name, FusedAttend(window, decoder.context))
-        (x,) = builder.add(block, f"layers.{index}.", layer, [x, *positions])
+        (x,) = builder.add(with_kernel_parts(block), f"layers.{index}.", layer, [x, *positions])
     graph.outputs = builder.add(without_blocks(decoder), "", Decoder.logits, [x])
     graph.prune()
     return graph
@@ -86,9 +87,15 @@ class ChunkWriter:
             method.sliced(method.constant(numbers.reshape(1, 1, -1)), *span, self.new(tensor), axis=2)
 
     def keep_state(self, part: Graph) -> None:
-        assert part.ops[0].kind == CACHE
-        views = self.state.extend_caches(part.ops, [self.places[op.inputs[0]] for op in part.ops])
-        self.places |= {op.output: view for op, view in zip(part.ops, views, strict=True)}
+        first = part.ops[0]
+        inputs = [self.places[tensor] for tensor in first.inputs]
+        if first.kind == CACHE:
+            views = self.state.extend_caches(part.ops, [self.places[op.inputs[0]] for op in part.ops])
+            self.places |= {op.output: view for op, view in zip(part.ops, views, strict=True)}
+        elif first.kind == DELAY:
+            self.state.delay(part.ops, inputs[0], [self.new(op.output) for op in part.ops])
+        else:
+            self.state.delta_rule(first, inputs, self.new(first.output))
 
     def call(self, delegate: Delegate, part: Graph, tokens: int = CHUNK) -> None:
         ports = [*map(self.places.__getitem__, part.inputs), *map(self.method.constant, delegate.loose.values())]
@@ -99,10 +106,10 @@ class ChunkWriter:
         method = self.method
         for tensor in tensors:
             if not isinstance(tensor, Tokenless):
-                first = method.primitive("mul", skipped, method.scalar(tensor.shape[1]))
-                method.sliced(
-                    self.places[tensor], first, method.scalar(CHUNK * tensor.shape[1]), self.new(tensor, most)
-                )
+                axis = token_axis(tensor)
+                first = method.primitive("mul", skipped, method.scalar(tensor.shape[axis]))
+                end = method.scalar(CHUNK * tensor.shape[axis])
+                method.sliced(self.places[tensor], first, end, self.new(tensor, most), axis)
 
 
 def write_method(method: pte.Method, decoder: Decoder, graph: Graph, stages: Stages) -> None:
@@ -151,8 +158,7 @@ def write_pte(model: Model, graph: Graph, path: Path) -> None:
     for name in (FORWARD, FORWARD_FROM):
         write_method(pte.Method(name, file), model.decoder, graph, stages)
     constants = text_runner_constants(model, context, dynamic=True)
-    wraps = any(op.kind == CACHE and op.output.shape[1] < context for op in graph.ops)
-    constants[REACH] = CHUNK if wraps else context
+    constants[REACH] = reach(graph, context)
     if model.drafts:
         constants[DRAFT_TABLE] = model.drafts.rows
     file.write(path, constants)

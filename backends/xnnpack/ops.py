@@ -16,9 +16,19 @@ class Tokenless(Tensor):
     """One whose size does not go with the number of new tokens, such as a cache. Its shape is the most it can be."""
 
 
+class HeadsFirst(Tensor):
+    """One whose tokens lie along its third axis."""
+
+
+def token_axis(tensor: Tensor) -> int:
+    return 2 if isinstance(tensor, HeadsFirst) else 1
+
+
 def shape_for(tensor: Tensor, tokens: int) -> list[int]:
-    first, *rest = tensor.shape
-    return [first, *rest] if isinstance(tensor, Tokenless) else [first, tokens * rest[0], *rest[1:]]
+    shape = list(tensor.shape)
+    if not isinstance(tensor, Tokenless):
+        shape[token_axis(tensor)] *= tokens
+    return shape
 
 
 def operand(site: Site, item: Operand) -> Tensor:

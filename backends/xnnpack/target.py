@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -13,14 +13,14 @@ from backends.script import Run
 from backends.target import WRITER_PER_FILE_BYTE, LoweringCost, Target, Trial
 from backends.xnnpack.backend import XnnpackProgram
 from backends.xnnpack.engine import StockEngine, XnnpackEngine
-from backends.xnnpack.script import forward_from_script, forward_script
+from backends.xnnpack.script import forward_from_script, forward_script, goes_back
 from backends.xnnpack.state import CHUNK
 from runtime import bundle
 from runtime.engines.pte.text_runner import FORWARD
 from runtime.model.attention import Attention
 from runtime.model.decoder import Decoder
 from runtime.model.model import Model
-from runtime.quantized.weights import Grid
+from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.records.program import PHONE_PTE, Program
 from runtime.system.errors import Refusal
 
@@ -47,8 +47,14 @@ class XnnpackTarget(Target):
             return grid.symmetric and grid.bits == 4 and grid.bfloat and grid.group_size % GROUP_STEP == 0
         return grid in (Grid(4, grid.group_size), Grid(8, grid.group_size))
 
+    def as_stored(self, weight: QuantizedWeight) -> QuantizedWeight:
+        if not weight.grid.group_size or (weight.scales <= 0).any():
+            return weight
+        grid = replace(weight.grid, lpbq=False, bfloat=True)
+        return replace(weight, grid=grid, scales=grid.snap(weight.scales))
+
     def checks_drafts(self, decoder: Decoder) -> bool:
-        return decoder.rewinds
+        return goes_back(decoder)
 
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         if not find_spec("executorch"):

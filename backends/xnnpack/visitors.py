@@ -14,6 +14,7 @@ from backends.ir.graph import Quantization, Tensor
 from backends.xnnpack.attention import attend
 from backends.xnnpack.ops import Operand, joined, op, reshaped, sliced
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
+from backends.xnnpack.recurrent import delay, delta_rule
 from runtime.quantized.bands import by_width
 from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.system.errors import Refusal
@@ -46,7 +47,10 @@ def one_wider(site: Site, x: Tensor) -> Tensor:
 
 def rounded_for(site: Site, x: Tensor, grid: Grid) -> Tensor:
     """XNNPACK may pack rounded inputs for one kernel, so only layers on the same grid share them."""
-    return site.constant(f"{x.name}.for {grid}", lambda name: site.graph.add("Convert", name, [x], x.shape, DYNAMIC))
+    return site.constant(
+        f"{x.name}.for {grid} in {site.graph.stage}",
+        lambda name: site.graph.add("Convert", name, [x], x.shape, DYNAMIC),
+    )
 
 
 def linear(site: Site, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
@@ -91,6 +95,12 @@ def narrow(site: Site, x: Tensor, dim: int, start: int | None = None, _end: int 
     return sliced(site, x, -1, start or 0, site.shape[-1])
 
 
+def softplus(site: Site, x: Tensor) -> Tensor:
+    """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
+    small = op(site, "Exp", op(site, "Negate", op(site, "Abs", x)))
+    return op(site, "Add", op(site, "Maximum", x, 0.0), op(site, "Log", op(site, "Add", small, 1.0)))
+
+
 def same(_site: Site, x: Tensor | Weight, *_: object) -> Tensor | Weight:
     return x
 
@@ -103,12 +113,16 @@ def arithmetic(kind: str) -> Callable[..., Tensor]:
 VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     torch.ops.halfbyte.tap.default: same,
     torch.ops.halfbyte.attend.default: attend,
+    torch.ops.halfbyte.delay.default: delay,
+    torch.ops.halfbyte.delta_rule.default: delta_rule,
     aten.linear.default: linear,
     aten.rms_norm.default: rms_norm,
     aten.add.Tensor: arithmetic("Add"),
     aten.mul.Tensor: arithmetic("Multiply"),
     aten.sigmoid.default: arithmetic("Sigmoid"),
     aten.gelu.default: arithmetic("Gelu"),
+    aten.softplus.default: softplus,
+    aten.exp.default: arithmetic("Exp"),
     aten.cos.default: arithmetic("Cos"),
     aten.sin.default: arithmetic("Sin"),
     aten.reshape.default: reshape,

@@ -7,7 +7,9 @@ from eval.data.documents import Document
 from export.calibration.samples import gather
 from export.quantize.activations import quantize_activations, widen_steps
 from export.quantize.stages import DYNAMIC_STAGE, STATIC_STAGE, calibrate
-from export.recipe.idle_options import GOAL_OPTIONS
+from export.quantize.trained_grids import CODES, with_trained_codes
+from export.recipe.idle_options import GOAL_OPTIONS, WEIGHT_OPTIONS
+from export.recipe.options import Recipe
 from export.recipe.settings import QuantizeOptions
 from export.solvers import SOLVERS
 from export.weights.data_free import solve_tall
@@ -16,7 +18,7 @@ from export.workspace.steps import Work
 from runtime.checkpoint.record import Rounding
 from runtime.model import activations
 from runtime.model.layers import grids_of, quantized_weights, weighted
-from runtime.model.model import Model
+from runtime.model.model import Model, fork
 from runtime.quantized.weights import Grid
 from runtime.system.marks import collective
 from runtime.system.progress import note, stage
@@ -34,6 +36,29 @@ def obstacle(model: Model, target: Target | None) -> str | None:
         if (weight.scales <= 0).any():
             return f"{name} has scales that are not positive, which {target.name} cannot run"
     return None
+
+
+def adopt_trained_codes(model: Model, recipe: Recipe) -> Model:
+    """Another tool's weights, in the form in which the target can keep their codes, if there is one.
+
+    Float weights that lie on a grid count as quantized, unless the user asks for a solver or its options.
+    """
+    if model.history.mode or (found := model if model.is_quantized else with_trained_codes(model)) is None:
+        return model
+    backend = recipe.find_backend()
+    target, decoder = backend.target(recipe.target_options) if backend else None, fork(found.decoder)
+    for name, layer in weighted(decoder).items():
+        if layer.quantized and target and name != EMBEDDING:
+            layer.quantize(target.as_stored(layer.quantized))
+    adopted = replace(found, decoder=decoder)
+    if model.is_quantized:
+        return model if obstacle(adopted, target) else adopted
+    asked = [name for name in WEIGHT_OPTIONS if name in recipe.named or getattr(recipe, name) != getattr(Recipe, name)]
+    chooses = asked or recipe.names_solver or recipe.scheme.bits != CODES.bits
+    reason = "the options ask for that" if chooses else obstacle(adopted, target)
+    outcome = f"are solved again, since {reason}" if reason else "keep their codes"
+    note(f"These float weights lie on a 4-bit grid, as after quantization-aware training. They {outcome}.")
+    return model if reason else adopted
 
 
 def kept_grids(model: Model) -> Plan:

@@ -9,6 +9,7 @@ from export.recipe.options import AUTOROUND, MIXED, OPTIONS, ROUNDING, Recipe
 from runtime.source import public_name
 from runtime.system.errors import Refusal
 from runtime.system.privacy import last_name
+from runtime.tokenizer.template_options import read_options
 
 Idle = dict[str, str]  # options that would do nothing, and for each, why and what to do
 
@@ -86,6 +87,7 @@ def publishable(recipe: Recipe) -> dict[str, Any]:
     }
     options["reference"] = recipe.reference and public_name(recipe.reference)
     options["calibration_prompt"] = recipe.calibration_prompt and f"({len(recipe.calibration_prompt)} characters)"
+    options["chat_template_kwargs"] = sorted(read_options(recipe.chat_template_kwargs)) or None
     options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
     texts = [last_name(path) for path in recipe.text]
     options["text"] = texts[0] if len(texts) == 1 else texts or None

@@ -1,5 +1,6 @@
 """Every option of an export, with its default. The command line is generated from this."""
 
+import json
 import re
 from dataclasses import Field, dataclass, field, fields
 from os import PathLike
@@ -12,6 +13,7 @@ from export.recipe.modes import EFFORTS, SCHEMES, parse_mode, scheme_name
 from runtime import defaults
 from runtime.source import Source
 from runtime.system.errors import Refusal
+from runtime.tokenizer import template_options
 
 MODEL, WEIGHTS, MIXED, DATA = "model and target", "quantization", "mixed precision", "calibration"
 ROUNDING, AUTOROUND, CHECKS = "error-compensated rounding (gptq, and every effort above none)", "autoround", "checks"
@@ -31,6 +33,8 @@ def as_declared(value: Any, spec: Field[Any]) -> Any:
     if spec.default == ():
         items = (value,) if isinstance(value, str | PathLike) else tuple(value or ())
         return tuple(dict.fromkeys(map(Path, items))) if Path in get_args(spec.type) else items
+    if isinstance(value, dict):
+        return json.dumps(value)
     if isinstance(value, str | PathLike):
         return Path(value) if Path in get_args(spec.type) else str(value)
     return value
@@ -42,6 +46,7 @@ class Recipe:
     reference: Source | None = option(
         None, MODEL, "where the float model is now, for a quantized --model", metavar="SOURCE"
     )
+    chat_template_kwargs: str | None = option(None, MODEL, template_options.HELP, metavar="JSON")
     output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
     output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))

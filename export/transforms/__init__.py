@@ -5,7 +5,7 @@
 | norms.py | move each norm's gain into its readers | every branch |
 | rotate.py | rotate the residual stream | every branch |
 | values.py | change each value head's basis | attention |
-| balance.py | even out the sizes of the readers' columns, and of the MLP's writer | every branch; the MLP |
+| balance.py | even out the sizes of the readers' columns, and of the writer's | every branch; most mixers |
 | keys.py | even out the key channels | attention |
 
 A mixer that none of these names gets the rewrites for every branch, and no others.
@@ -17,7 +17,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from export.transforms.balance import balance_hidden_channels, balance_readers, column_sizes
+from export.transforms.balance import balance_readers, balance_writer, column_sizes
 from export.transforms.keys import key_spans, scale_keys
 from export.transforms.norms import fold_norm
 from export.transforms.rotate import random_rotation, rotate_stream, stream_rotation
@@ -26,7 +26,6 @@ from runtime.model.attention import Attention
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.model.layers import ALL, densify, frozen
-from runtime.model.mlp import Mlp
 from runtime.model.model import fork
 from runtime.model.norm import RMSNorm
 from runtime.model.products import linear
@@ -95,8 +94,7 @@ class Transformed:
                 rotate_stream(branch, self.rotation)
             if isinstance(mixer, Attention):
                 balance_values(mixer, self.choices[f"values.{name}"].to(device))
-            if isinstance(mixer, Mlp):
-                balance_hidden_channels(mixer)
+            balance_writer(mixer)
             balance_readers(branch)
             if isinstance(mixer, Attention):
                 scale_keys(mixer, self.choices[f"keys.{name}"].to(device))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.model.block import Branch
 from runtime.model.layers import Linear, frozen
-from runtime.model.mlp import Mlp
+from runtime.model.mixer import Mixer
 
 SINKHORN_ROUNDS = 3
 WEAKEST = 0.02  # a column with less than this share of the mean square is not raised all the way
@@ -42,8 +42,9 @@ def balance_readers(branch: Branch) -> None:
         reader.assign(reader.weight / sizes)
 
 
-def balance_hidden_channels(mlp: Mlp) -> None:
-    """The MLP is linear in its up projection, so the down projection's column sizes can move there."""
-    sizes = column_sizes([mlp.down_proj.weight])
-    mlp.down_proj.assign(mlp.down_proj.weight / sizes)
-    scale_outputs(mlp.up_proj, sizes)
+def balance_writer(mixer: Mixer) -> None:
+    """An MLP is linear in its up projection, so the down projection's column sizes can move there."""
+    if mixer.linear_reader_name:
+        sizes = column_sizes([mixer.writer.weight])
+        mixer.writer.assign(mixer.writer.weight / sizes)
+        scale_outputs(getattr(mixer, mixer.linear_reader_name), sizes)

@@ -13,6 +13,8 @@ mean of P^-1 and Q:
 
 This is the balancing transformation of control theory (Moore, 1981). It leaves a rotation free, and a random one
 spreads outliers over the head's channels, as in QuaRot (Ashkboos et al., 2024).
+
+A gate on each channel of attention's output lets only a diagonal B pass, which comes from the diagonals of P and Q.
 """
 
 import torch
@@ -47,6 +49,9 @@ def balance_values(attention: Attention, rotations: Tensor) -> None:
     # The query heads that share a value head are stacked as rows.
     o = attention.o_proj.weight.reshape(v.shape[2], heads, -1, dim).transpose(0, 1).flatten(1, 2)
     p, q = gram(v), gram(o.mT)
+    if attention.config.gated:
+        p, q = (x.diagonal(dim1=1, dim2=2).diag_embed() for x in (p, q))
+        rotations = torch.eye(dim).to(rotations)
     root, inverse_root = matrix_power(p, 0.5), matrix_power(p, -0.5)
     geometric_mean = inverse_root @ matrix_power(root @ q @ root, 0.5) @ inverse_root
     bases = rotations @ matrix_power(geometric_mean, 0.5).to(rotations)

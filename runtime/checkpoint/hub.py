@@ -2,22 +2,23 @@
 
 import glob
 import os
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from runtime.checkpoint import gptq, weight_files
+from runtime.checkpoint import gptq, multimodal, weight_files
 from runtime.checkpoint.download import download, hub_files
-from runtime.checkpoint.tensors import gguf_refusal, is_gguf, read_tensors, torchao_refusal
+from runtime.checkpoint.tensors import gguf_refusal, is_gguf, read_tensors
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, refuse_lfs_pointer
 from runtime.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-MERGE = "Merge it into its base model with PEFT's merge_and_unload(), save that to a new folder, and give that folder."
 
 
 class HubCheckpoint:
@@ -49,15 +50,30 @@ class HubCheckpoint:
         """config.json. All that can be refused without the weights is refused here."""
         if "config.json" not in self.file_names:
             raise self.lacking("config.json")
-        if any(name.startswith("adapter_model.") for name in self.file_names):
-            raise Refusal(f"{self.name} holds a LoRA adapter (adapter_model), and adapters are not supported. {MERGE}")
         settings = read_json(self.folder / "config.json")
         settings.pop("transformers_weights", None)  # true of this folder, but not of one saved from it
         if "quantize_config.json" in self.file_names and not settings.get("quantization_config"):
             settings["quantization_config"] = {"quant_method": "gptq"} | read_json(self.folder / "quantize_config.json")
         if settings.get("quantization_config"):
             self.check_quantization(settings["quantization_config"])
-        return settings
+        return multimodal.text_settings(settings) if self.is_multimodal else settings
+
+    @property
+    def has_adapter(self) -> bool:
+        return any(name.startswith(("adapter_model.", "adapter_config.")) for name in self.file_names)
+
+    @property
+    def has_weights(self) -> bool:
+        """Those of a whole model."""
+        return any(fnmatchcase(name, form) for name in self.file_names for form in MODEL_FILES)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return not self.file_names.isdisjoint(TOKENIZER_FILES)
+
+    @cached_property
+    def is_multimodal(self) -> bool:
+        return multimodal.is_multimodal(read_json(self.folder / "config.json"))
 
     def check_quantization(self, quantization: Any) -> None:
         if not isinstance(quantization, dict):
@@ -69,20 +85,16 @@ class HubCheckpoint:
             from runtime.checkpoint import compressed
 
             compressed.check_settings(quantization)
-        elif method == "torchao":
-            raise torchao_refusal(self.name)
-        else:
+        elif method != "torchao":
             found = f"quant_method {method!r}" if method else "a quantization_config with no quant_method"
             raise Refusal(
-                f"config.json has {found}; supported: compressed-tensors, gptq, auto-round. "
+                f"config.json has {found}; supported: compressed-tensors, gptq, auto-round, torchao. "
                 "Give the float model that it was made from."
             )
 
     def lacking(self, wanted: str) -> Refusal:
         """Says what the checkpoint is instead, if its files show that."""
         names = sorted(self.file_names)
-        if "adapter_config.json" in names or any(name.startswith("adapter_model.") for name in names):
-            return Refusal(f"{self.name} is a LoRA adapter, not a whole model, and adapters are not supported. {MERGE}")
         if any(name.lower().endswith(".gguf") for name in names):
             return gguf_refusal(self.name)
         if "params.json" in names or any(name.endswith((".pth", ".pt")) for name in names):
@@ -121,6 +133,10 @@ class HubCheckpoint:
         files = self.chosen_files()
         if self.remote:  # by commit, since the branch may have moved since config.json came
             download(f"{self.remote}@{self.commit}", [glob.escape(name) for name in files])
+        if (self.settings.get("quantization_config") or {}).get("quant_method") == "torchao":
+            from runtime.checkpoint import torchao_weights  # slow to import
+
+            return torchao_weights.read_tensors(self.folder / name for name in files)
         tensors = read_tensors(self.folder / name for name in files)
         if not self.remote:
             weight_files.refuse_second_model(self.folder, self.file_names, files, tensors)

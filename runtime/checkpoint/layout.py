@@ -32,13 +32,18 @@ def stored_together(config: ModelConfig, name: str) -> list[str]:
     return decoder_names(config, stored_name(config, name))
 
 
+def gain_offset(config: ModelConfig, name: str) -> float:
+    plain = config.family.plain_gain
+    return 0.0 if plain and name.endswith(plain) else config.family.norm_offset
+
+
 def gain_from_stored(config: ModelConfig, name: str, stored: Tensor) -> Tensor:
     """The last norm's gain also divides the logits, which saves an op as wide as the vocabulary."""
-    return (stored + config.family.norm_offset) / (config.logits_divisor if name == LAST_GAIN else 1)
+    return (stored + gain_offset(config, name)) / (config.logits_divisor if name == LAST_GAIN else 1)
 
 
 def gain_to_stored(config: ModelConfig, name: str, gain: Tensor) -> Tensor:
-    return gain * (config.logits_divisor if name == LAST_GAIN else 1) - config.family.norm_offset
+    return gain * (config.logits_divisor if name == LAST_GAIN else 1) - gain_offset(config, name)
 
 
 def split(value: Tensor | QuantizedWeight, sizes: list[int]) -> list[Tensor] | list[QuantizedWeight]:
@@ -64,7 +69,7 @@ def from_stored(config: ModelConfig, stored: Weights, rows: Mapping[str, int]) -
             if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes):
                 raise Refusal(f"The checkpoint's {key} does not fit the model in config.json.")
             state.update(zip(names, split(value, sizes), strict=True))
-        elif not key.endswith("rotary_emb.inv_freq"):
+        elif not key.endswith("rotary_emb.inv_freq") and not key.startswith(config.family.unused):
             state[names[0]] = value
     return state
 

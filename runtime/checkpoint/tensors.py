@@ -26,7 +26,7 @@ def gguf_refusal(name: str | Path) -> Refusal:
 
 def torchao_refusal(name: str | Path) -> Refusal:
     return Refusal(
-        f"{name} was quantized by torchao, whose format is not read. Give the float model that it came from."
+        f"{name} was quantized by torchao, and is read only beside a config.json whose quantization_config says so."
     )
 
 
@@ -56,10 +56,10 @@ def read_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def only_tensors(path: Path, content: dict[str, Any]) -> dict[str, Tensor]:
+def only_tensors(path: Path, content: dict[str, Any], torchao: bool = False) -> dict[str, Tensor]:
     for name, value in content.items():
         # Once torchao is imported, its pickles load. In safetensors, it stores each weight as several parts.
-        if type(value).__module__.startswith("torchao.") or name.endswith("._weight_qdata"):
+        if not torchao and (type(value).__module__.startswith("torchao.") or name.endswith("._weight_qdata")):
             raise torchao_refusal(path)
         if not isinstance(value, Tensor):
             raise Refusal(f"{path} holds {name!r}, which is not a tensor. Save the model's state_dict() alone.")

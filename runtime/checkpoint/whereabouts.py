@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runtime.records.history import Origin
-from runtime.source import Source, from_json, paths, to_json
+from runtime.source import Adapted, Source, from_json, paths, to_json
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, write_json
 
@@ -17,7 +17,7 @@ def note_file(origin: Origin) -> Path:
 
 def remember(origin: Origin, source: Source) -> None:
     """It only saves typing --reference, so a cache that cannot be written does no harm."""
-    if origin.weights_digest and paths(source):
+    if origin.weights_digest and (paths(source) or isinstance(source, Adapted)):
         with suppress(OSError):
             note_file(origin).parent.mkdir(parents=True, exist_ok=True)
             write_json(note_file(origin), {"source": to_json(source)})

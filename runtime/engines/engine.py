@@ -120,8 +120,8 @@ class Engine(ABC):
     def seek(self, position: int, source: Engine) -> None:
         """Go back, or on, to a position in the text that `source` has read."""
         if position <= self.position:
-            self.rewind(position)
-        else:
+            self.rewind(position if self.reaches(position) else 0)
+        if position > self.position:
             self.fill(position, source)
 
     def fill(self, end: int, source: Engine) -> None:

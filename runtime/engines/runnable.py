@@ -29,6 +29,7 @@ class Runnable:
             if execution.approximates or execution.device not in (None, "cpu"):
                 raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
         self.opened = open_checkpoint(source, context)
+        self.opened.note_what_is_left_out()
         self.tokenizer, self.context = self.opened.tokenizer, self.opened.context
         if execution.approximates and self.opened.record and self.opened.record.rounds:
             raise Refusal(

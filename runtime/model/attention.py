@@ -29,6 +29,7 @@ class AttentionConfig:
     qk_norm: bool
     qkv_bias: bool
     o_bias: bool
+    gated: bool = False  # each query has a gate beside it, which multiplies its head's output by a sigmoid
 
     def build(self, dim: int, norm_eps: float) -> Attention:
         return Attention(self, dim, norm_eps)
@@ -75,6 +76,15 @@ class DotProductAttention(nn.Module):
         return self.out(weights.reshape(B, K, -1, T) @ values).reshape(B, H, N, D)
 
 
+class OutputGate(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sigmoid, self.out = Tap(Role.FRACTION), Tap()
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.out(x * self.sigmoid(gate.sigmoid()))
+
+
 class Attention(Mixer):
     label = "attention"
     reader_names, writer_name = ("q_proj", "k_proj", "v_proj"), "o_proj"
@@ -84,7 +94,7 @@ class Attention(Mixer):
         super().__init__()
         self.config = config
         q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-        self.q_proj = Linear(dim, q_dim, config.qkv_bias)
+        self.q_proj = Linear(dim, 2 * q_dim if config.gated else q_dim, config.qkv_bias)
         self.k_proj = Linear(dim, kv_dim, config.qkv_bias)
         self.v_proj = Linear(dim, kv_dim, config.qkv_bias)
         self.o_proj = Linear(q_dim, dim, config.o_bias)
@@ -96,31 +106,37 @@ class Attention(Mixer):
         self.key_offset: Offset | None = None  # centres the keys in the cache's range. The softmax does not see it
         self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
         self.attend = DotProductAttention()
+        self.gate = OutputGate() if config.gated else None
 
     @property
     def mixed_tap(self) -> Tap:
-        return self.attend.out
+        return self.gate.out if self.gate else self.attend.out
 
     @property
     def query_tap(self) -> Tap:
         """The last before the scores."""
         return cast(Tap, self.q_rope.get_submodule("out" if self.config.rope.dims else "scale.out"))
 
-    def split_heads(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:2], -1, self.config.head_dim).transpose(1, 2)  # [B, heads, N, D]
+    def split_heads(self, x: Tensor, size: int) -> Tensor:
+        return x.reshape(*x.shape[:2], -1, size).transpose(1, 2)  # [B, heads, N, size]
 
     def join_heads(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2).reshape(x.shape[0], x.shape[2], -1)  # [B, N, heads * D]
 
     def mix(self, x: Tensor, positions: PositionInputs, state: object = None) -> Tensor:
-        q = self.q_rope(self.q_norm(self.split_heads(self.q_proj(x))), positions.q_cos, positions.q_sin)
-        k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x))), positions.k_cos, positions.k_sin)
+        size = self.config.head_dim
+        q = self.split_heads(self.q_proj(x), 2 * size if self.gate else size)
+        if self.gate:
+            q, gate = q[..., :size], q[..., size:]
+        q = self.q_rope(self.q_norm(q), positions.q_cos, positions.q_sin)
+        k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x), size)), positions.k_cos, positions.k_sin)
         if self.key_offset is not None:
             k = self.key_offset(k)
-        keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)))
+        keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)), size)
         if state is not None:
             keys, values = cast(Extendable, state).extend(keys, values)
-        return self.join_heads(self.attend(q, keys, values, positions.mask))
+        heads = self.attend(q, keys, values, positions.mask)
+        return self.join_heads(self.gate(heads, gate) if self.gate else heads)
 
     def settings(self) -> list[object]:
         return [self.config.n_heads, self.config.window, self.config.rope.dims]
@@ -139,4 +155,5 @@ class Attention(Mixer):
                 f"This model has {config.n_kv_heads} key-value heads to share out. Use at most that many ranks."
             )
         queries = config.n_heads // config.n_kv_heads * config.head_dim
-        return {"q_proj": queries, "k_proj": config.head_dim, "v_proj": config.head_dim, "o_proj": queries}
+        rows = 2 * queries if config.gated else queries
+        return {"q_proj": rows, "k_proj": config.head_dim, "v_proj": config.head_dim, "o_proj": queries}

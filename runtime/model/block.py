@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from runtime.model.mixer import Mixer, MixerConfig, State
 from runtime.model.norm import RMSNorm, optional_norm
 from runtime.model.positions import PositionInputs
+from runtime.model.recurrence import Recurrent
 from runtime.model.sinks import SinkPath, SinkPlan, TokenGain
 from runtime.quantized.taps import Tap
 
@@ -93,6 +94,11 @@ class Block(nn.Module):
     def new_state(self, capacity: int) -> dict[str, State]:
         states = {branch.name: branch.mixer.new_state(capacity) for branch in self.branches}
         return {name: state for name, state in states.items() if state is not None}
+
+    @property
+    def recurrent_parts(self) -> list[tuple[str, Recurrent]]:
+        """Each with the name of its branch."""
+        return [(x.name, part) for x in self.branches for part in x.mixer.modules() if isinstance(part, Recurrent)]
 
     def plan_sinks(self, index: int, plan: SinkPlan) -> None:
         config, device = self.config.branches[index], self.branches[index].norm.weight.device

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runtime.model.attention import AttentionConfig
@@ -38,9 +38,17 @@ LARGEST = {
     "vocab_size": 2**24,
     "max_position_embeddings": 2**31,
     "sliding_window": 2**31,
+    "block_ff_dim": 2**20,
+    "block_multiple_of": 2**20,
+    "linear_num_key_heads": 2**12,
+    "linear_num_value_heads": 2**12,
+    "linear_key_head_dim": 2**12,
+    "linear_value_head_dim": 2**12,
+    "full_attention_interval": 2**10,
 }
+CONV_WIDTHS, WIDEST_CONV = ("conv_L_cache", "linear_conv_kernel_dim"), 16
 DERIVED = ("num_key_value_heads", "head_dim", "sliding_window")  # null asks for the default
-SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "conv_bias")
 MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 MULTIPLIER_LIMIT = 2**16  # none may be above this, or below its inverse
 # Kept from Transformers, which would build objects of them, and which stores the last, Mamba's, in a form of its own.
@@ -99,8 +107,11 @@ def check_values(source: dict[str, Any]) -> None:
     for key in SWITCHES:
         if source.get(key) is not None and not isinstance(source[key], bool):
             raise Refusal(f"config.json must give {key} as true or false, not {json.dumps(source[key])}.")
-    if "rms_norm_eps" in source:
-        positive_number("rms_norm_eps", source["rms_norm_eps"], most=1)
+    for key in source.keys() & CONV_WIDTHS:
+        if whole_number("config.json", key, source[key], WIDEST_CONV) == 1:
+            raise Refusal(f"config.json gives {key} as 1, and a convolution over one token is not implemented.")
+    for key in source.keys() & {"rms_norm_eps", "norm_eps"}:
+        positive_number(key, source[key], most=1)
     if "query_pre_attn_scalar" in source:
         positive_number("query_pre_attn_scalar", source["query_pre_attn_scalar"])
 
@@ -145,6 +156,18 @@ def rotary_layers(hf: Any) -> list[bool]:
     return [bool(uses_rope) for uses_rope in hf.no_rope_layers[:count]]  # despite its name, 1 is a layer with RoPE
 
 
+def mlp_width(hf: Any, family: Family) -> int:
+    """LFM2 may state the width of an MLP without a gate, and leave the usual adjustment to its code."""
+    width = getattr(hf, family.mlp_width_key)
+    if not getattr(hf, "block_auto_adjust_ff_dim", False):
+        return width
+    width = 2 * width // 3
+    if hf.block_ffn_dim_multiplier is None:
+        return width
+    width = int(positive_number("block_ffn_dim_multiplier", hf.block_ffn_dim_multiplier, most=64) * width)
+    return -(-width // hf.block_multiple_of) * hf.block_multiple_of
+
+
 def parse_config(source: dict[str, Any]) -> ModelConfig:
     """Read a Hugging Face `config.json`. Transformers supplies the defaults of absent keys."""
     from transformers import AutoConfig
@@ -168,7 +191,8 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
     kinds = getattr(hf, "layer_types", None) or [SLIDING if window else FULL] * hf.num_hidden_layers
     if not isinstance(kinds, list) or len(kinds) != hf.num_hidden_layers:
         raise Refusal(f"config.json must give layer_types as a list of {hf.num_hidden_layers}, one for each layer.")
-    windowed = tuple(supported("layer_types", kind, LAYER_TYPES) == SLIDING for kind in kinds)
+    known = (*LAYER_TYPES, *family.other_mixers)
+    windowed = tuple(supported("layer_types", kind, known) == SLIDING for kind in kinds)
     if any(windowed):
         whole_number("config.json", "sliding_window", window, LARGEST["sliding_window"])
     if not isinstance(hf.rope_parameters, dict):
@@ -181,10 +205,11 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
         raise Refusal(f"config.json sets partial_rotary_factor, which is not implemented for {source['model_type']}.")
     activation_key = "hidden_activation" if hasattr(type(hf), "hidden_activation") else "hidden_act"
     attention_bias = getattr(hf, "attention_bias", False) and hasattr(type(hf), "attention_bias")
-    activation = supported(activation_key, getattr(hf, activation_key), ACTIVATIONS)
+    activation = supported(activation_key, getattr(hf, activation_key, "silu"), ACTIVATIONS)
     multipliers = read_multipliers(hf, family, head_dim)
 
-    def block(local: bool, rotary: bool) -> BlockConfig:
+    def block(kind: str, rotary: bool) -> BlockConfig:
+        local = kind == SLIDING
         turning = local_rope if local else rope
         attention = AttentionConfig(
             n_heads=hf.num_attention_heads,
@@ -196,18 +221,22 @@ def parse_config(source: dict[str, Any]) -> ModelConfig:
             qk_norm=family.qk_norm,
             qkv_bias=family.qkv_bias or attention_bias,
             o_bias=attention_bias,
+            gated=family.gated_attention,
         )
-        mlp = MlpConfig(getattr(hf, family.mlp_width_key), activation, getattr(hf, "mlp_bias", False))
+        mlp = MlpConfig(mlp_width(hf, family), activation, getattr(hf, "mlp_bias", False))
         first = BranchConfig(FIRST_BRANCH, attention, family.out_norms)
+        if kind in family.other_mixers:
+            name, read = family.other_mixers[kind]
+            first = BranchConfig(replace(FIRST_BRANCH, mixer=name), read(hf))
         return BlockConfig((first, BranchConfig(SECOND_BRANCH, mlp, family.out_norms)), local)
 
     return ModelConfig(
         family=family,
         dim=hf.hidden_size,
-        blocks=tuple(map(block, windowed, rotary_layers(hf), strict=True)),
+        blocks=tuple(map(block, kinds, rotary_layers(hf), strict=True)),
         vocab_size=hf.vocab_size,
-        max_positions=hf.max_position_embeddings,
-        norm_eps=hf.rms_norm_eps / multipliers.residual**2,
+        max_positions=min(hf.max_position_embeddings, rope.longest or hf.max_position_embeddings),
+        norm_eps=getattr(hf, family.norm_eps_key) / multipliers.residual**2,
         embedding_scale=multipliers.embedding / multipliers.residual,
         attention_scale=multipliers.attention,
         logits_divisor=multipliers.logits_divisor,

@@ -16,6 +16,7 @@ from runtime.model.layers import Embedding, Linear, Scale
 from runtime.model.mixer import Mixer, State
 from runtime.model.norm import RMSNorm
 from runtime.model.positions import PositionInputs, RotaryTables
+from runtime.model.recurrence import Recurrent
 from runtime.model.sinks import TokenGain
 from runtime.quantized.taps import Role, Tap
 
@@ -57,6 +58,10 @@ class Decoder(nn.Module):
     def rewinds(self) -> bool:
         """Whether its state can go back to an earlier token."""
         return all(mixer.rewinds or mixer.new_state(1) is None for mixer in self.all_mixers)
+
+    @property
+    def recurrent_parts(self) -> list[Recurrent]:
+        return [part for block in self.blocks for _, part in block.recurrent_parts]
 
     def new_state(self, capacity: int) -> list[dict[str, State]]:
         """For each block, the empty states of its mixers."""

@@ -5,9 +5,10 @@ Attention mixes tokens, and an MLP mixes channels. Both have the same shape, and
     readers (linear layers that read the normalised stream) -> `mix` -> the writer (the linear layer that adds to it)
 
 The solver, the transforms and tensor parallelism know only this shape. A new kind of layer is one file, with a `Mixer`
-and its `MixerConfig`. attention.py and mlp.py are the examples.
+and its `MixerConfig`. short_conv.py is the shortest example.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Protocol, Self
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from runtime.model.layers import Linear
 from runtime.model.positions import PositionInputs
+from runtime.model.recurrence import Recurrent
 from runtime.quantized.taps import Tap
 from runtime.system.errors import Refusal
 
@@ -34,6 +36,9 @@ class Mixer(nn.Module, ABC):
     label: ClassVar[str]  # what messages call it
     reader_names: ClassVar[tuple[str, ...]]
     writer_name: ClassVar[str]
+    # A reader whose output c multiplies the writer's input c and nothing else, so that a factor can move between them.
+    linear_reader_name: ClassVar[str | None] = None
+    delicate_names: ClassVar[tuple[str, ...]] = ()  # small layers on which much depends, and which always get 8 bits
     # Whether its state can go back to an earlier token, and can skip the filler that pads a batch. A cache of keys and
     # values can. A recurrent state cannot, so its text is read again from the start, and no tokens are drafted.
     rewinds: ClassVar[bool] = False
@@ -71,7 +76,7 @@ class Mixer(nn.Module, ABC):
 
     def state_size(self, tokens: int) -> int:
         """How many numbers its state holds after that many tokens."""
-        return 0
+        return sum(math.prod(part.shape) for part in self.modules() if isinstance(part, Recurrent))
 
     def parallel_units(self, parts: int) -> dict[str, int]:
         """For tensor parallelism: by layer, how many of a reader's outputs, or of the writer's inputs, stay together.

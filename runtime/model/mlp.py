@@ -50,7 +50,7 @@ class Spikes(nn.Module):
 
 class Mlp(Mixer):
     label = "MLP"
-    reader_names, writer_name = ("gate_proj", "up_proj"), "down_proj"
+    reader_names, writer_name, linear_reader_name = ("gate_proj", "up_proj"), "down_proj", "up_proj"
 
     def __init__(self, config: MlpConfig, dim: int) -> None:
         super().__init__()

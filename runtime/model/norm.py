@@ -18,5 +18,22 @@ class RMSNorm(nn.Module):
         return self.out(F.rms_norm(x, self.weight.shape, self.gain(self.weight), self.eps))
 
 
+class FloatNorm(nn.Module):
+    """One that every backend runs in floats, so it has no taps. With a `gain`, it has no weights either."""
+
+    weight: Tensor
+
+    def __init__(self, dim: int, eps: float, gain: float | None = None) -> None:
+        super().__init__()
+        self.eps = eps
+        if gain is None:
+            self.weight = nn.Parameter(torch.ones(dim))
+        else:
+            self.register_buffer("weight", torch.full((dim,), gain, device="cpu"), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+
+
 def optional_norm(wanted: bool, dim: int, eps: float) -> nn.Module:
     return RMSNorm(dim, eps) if wanted else nn.Identity()

@@ -9,15 +9,20 @@ from torch import Tensor
 
 from runtime.system.errors import Refusal
 
+FIRST_CONTEXT = "original_max_position_embeddings"  # that of the model before it was stretched
+YARN_OPTIONS = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
 # The parameters that each rope_type reads. Any other would be ignored, so it is refused.
 SCALINGS = {
     "default": set(),
     "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-    "longrope": {"factor", "short_factor", "long_factor", "attention_factor", "original_max_position_embeddings"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", FIRST_CONTEXT},
+    "longrope": {"factor", "short_factor", "long_factor", "attention_factor", FIRST_CONTEXT},
+    "yarn": {FIRST_CONTEXT, *YARN_OPTIONS},
 }
-SHARED = {"original_max_position_embeddings"}  # Transformers copies this in whether or not it is used
-OPTIONAL = {"longrope": {"factor", "attention_factor"}}
+SHARED = {FIRST_CONTEXT}  # Transformers copies this in whether or not it is used
+OPTIONAL = {"longrope": {"factor", "attention_factor"}, "yarn": YARN_OPTIONS}
+# These change nothing here. In a text, all of M-RoPE's axes have the same position.
+UNUSED = ("type", "mrope_section", "mrope_interleaved", "max_position_embeddings")
 PER_PAIR = ("short_factor", "long_factor")
 SMALLEST, LARGEST = 1e-30, 1e30  # numbers are used in float32
 
@@ -42,8 +47,19 @@ def check_scaling(kind: str, scaling: dict[str, Any], pairs: int) -> None:
             positive_number(f"RoPE's {key}", value)
     if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
         raise Refusal("config.json must give RoPE a high_freq_factor above its low_freq_factor.")
-    if kind == "longrope" and scaling["original_max_position_embeddings"] < 2:
+    if kind == "longrope" and scaling[FIRST_CONTEXT] < 2:
         raise Refusal("config.json must give original_max_position_embeddings as 2 or more.")
+
+
+def yarn_settings(scaling: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    """With the defaults of YaRN (Peng et al., 2023), whose gain on cosines and sines is 1 + 0.1 ln(factor)."""
+    given = {key: value for key, value in scaling.items() if value is not None}
+    settings = {"factor": max_positions / scaling[FIRST_CONTEXT], "beta_fast": 32, "beta_slow": 1} | given
+    growth = 0.1 * math.log(max(settings["factor"], 1))
+    gain = 1 + growth
+    if "mscale" in given and "mscale_all_dim" in given:
+        gain = (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])
+    return {"attention_factor": gain} | settings
 
 
 @dataclass(frozen=True)
@@ -53,12 +69,13 @@ class Rope:
     theta: float
     kind: str
     scaling: dict[str, Any]
+    longest: int | None = None  # beyond this many positions, the model does something that is not implemented
 
     @classmethod
     def parse(cls, parameters: Any, head_dim: int, max_positions: int) -> Rope:
         if not isinstance(parameters, dict):
             raise Refusal(f"config.json must give rope_parameters as an object, not {parameters!r}.")
-        scaling = {key: value for key, value in parameters.items() if key != "type"}
+        scaling = {key: value for key, value in parameters.items() if key not in UNUSED}
         kind = scaling.pop("rope_type", None)
         theta = positive_number("rope_theta", scaling.pop("rope_theta", None))
         share = scaling.pop("partial_rotary_factor", None)
@@ -67,12 +84,20 @@ class Rope:
             raise Refusal(f"config.json's partial_rotary_factor leaves RoPE {dims} channels, and it turns pairs.")
         if kind not in tuple(SCALINGS):
             raise Refusal(f"config.json has rope_type {kind!r}; supported: {', '.join(SCALINGS)}.")
+        # Ministral 3 scales its queries up once a text is longer than its first context.
+        grows = scaling.pop("llama_4_scaling_beta", None)
+        truncate = scaling.pop("truncate", True) if kind == "yarn" else True
         check_scaling(kind, scaling, dims // 2)
+        if kind == "yarn":
+            if theta <= 1:
+                raise Refusal("config.json must give YaRN a rope_theta above 1.")
+            scaling = yarn_settings(scaling, max_positions) | {"truncate": bool(truncate)}
         if kind == "longrope" and scaling.get("attention_factor") is None:
-            first = scaling["original_max_position_embeddings"]
+            first = scaling[FIRST_CONTEXT]
             stretch = max(scaling.get("factor") or max_positions / first, 1)
             scaling["attention_factor"] = math.sqrt(1 + math.log(stretch) / math.log(first))
-        return cls(head_dim, dims, theta, kind, scaling)
+        longest = int(positive_number(FIRST_CONTEXT, scaling.get(FIRST_CONTEXT))) if grows else None
+        return cls(head_dim, dims, theta, kind, scaling, longest)
 
     @classmethod
     def still(cls, head_dim: int) -> Rope:
@@ -85,15 +110,30 @@ class Rope:
         if self.kind == "default":
             return plain
         if self.kind == "longrope":  # a cache cannot change tables midway, so the context length decides
-            long = context > self.scaling["original_max_position_embeddings"]
+            long = context > self.scaling[FIRST_CONTEXT]
             return plain / torch.tensor(self.scaling["long_factor" if long else "short_factor"], device="cpu")
         slowed = plain / self.scaling["factor"]
         if self.kind == "linear":
             return slowed
+        if self.kind == "yarn":
+            return torch.lerp(plain, slowed, self.yarn_ramp())
         # Llama 3 slows the pairs that turn seldom in its first context, keeps the fast ones, and blends between.
-        turns = self.scaling["original_max_position_embeddings"] * plain / (2 * math.pi)
+        turns = self.scaling[FIRST_CONTEXT] * plain / (2 * math.pi)
         low, high = self.scaling["low_freq_factor"], self.scaling["high_freq_factor"]
         return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
+
+    def yarn_ramp(self) -> Tensor:
+        """How far each pair is slowed: not at all if it turns `beta_fast` times in the first context, and fully if it
+        turns only `beta_slow` times."""
+        scaling = self.scaling
+        low, high = (
+            self.dims / 2 * math.log(scaling[FIRST_CONTEXT] / (2 * math.pi * scaling[key]), self.theta)
+            for key in ("beta_fast", "beta_slow")
+        )
+        if scaling["truncate"]:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, self.dims - 1)
+        return ((torch.arange(self.dims // 2, device="cpu") - low) / (high - low or 0.001)).clamp(0, 1)
 
     def turns(self, context: int) -> tuple[Tensor, Tensor]:
         """For each channel, its signed radians per position, and the gain on their cosine and sine."""

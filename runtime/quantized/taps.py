@@ -75,6 +75,11 @@ class Tap(nn.Module):
         return x if self.encoding is None else self.encoding.steps(x).mul_(self.encoding.scale)
 
 
+def optional_tap(wanted: bool, role: Role = Role.ACTIVATION) -> nn.Module:
+    """A result that every backend holds as a float needs none."""
+    return Tap(role) if wanted else nn.Identity()
+
+
 def taps(module: nn.Module) -> dict[str, Tap]:
     return {name: tap for name, tap in module.named_modules() if isinstance(tap, Tap)}
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+OWN_RUNNER_ONLY = "only halfbyte_runner can drive this model. For TextLLMRunner, export with -qmode 8da4w"
+
 
 @dataclass(frozen=True, kw_only=True)
 class PhoneText:
@@ -15,6 +17,7 @@ class PhoneText:
     runner_stop_tokens: list[int] | None = None  # where the stock runner stops, with `runner_version` if it takes one
     runner_adds_bos: bool | None = None  # whether a runner that asks for BOS gets one; Qualcomm's always asks
     android_module: bool | None = None  # whether Android's LlmModule can run the program
+    own_runner_only: bool = False
 
     def gaps(self) -> list[str]:
         """What ships and was not shown to be right."""
@@ -28,6 +31,8 @@ class PhoneText:
         tokenizer = self.tokenizer_file
         if self.tokenizer_texts and not self.tokenizer_mismatch:
             tokenizer += f", right both ways in ExecuTorch's C++ library on {self.tokenizer_texts} texts"
+        if self.own_runner_only:
+            return [("Tokenizer", tokenizer), ("Stock runner", f"none: {OWN_RUNNER_ONLY}")]
         if text_runner:
             return [("Tokenizer", tokenizer), ("Stock runner", "TextLLMRunner (Android's LlmModule)")]
         return [("Tokenizer", tokenizer), ("Stock runner", self.qualcomm_runner()), ("Android", self.android())]

@@ -9,7 +9,7 @@
 namespace halfbyte {
 namespace {
 
-constexpr char PREFILL[] = "prefill_forward", DECODE[] = "kv_forward";
+constexpr char PREFILL[] = "prefill_forward", DECODE[] = "kv_forward", STATE_ZEROS[] = "get_state_zeros";
 constexpr uint16_t ATTEND = 65535;
 
 // One layer's keys or values, as [rows, past, entry]. Every method is bound to these same bytes.
@@ -40,10 +40,12 @@ struct Cache {
 // A method, with the inputs that change from call to call.
 struct Pass {
   Pass(Program& program, const std::string& name) : method(program, name) {
+    const size_t states = program.constants(STATE_ZEROS).size();
     window = program.constant("get_sliding_window").value_or(0);
     const size_t masks = window ? 2 : 1;
     first_cache = masks + 2;
-    method.require(method.inputs() == first_cache + method.outputs() - 1, "take tokens, masks, positions and caches");
+    caches = method.outputs() - 1 - states;
+    method.require(method.inputs() == first_cache + caches + (states ? 1 + states : 0), "take tokens, masks, positions and caches");
     const auto shape = method.input(1).sizes();
     method.require(shape.size() == 4, "take a mask [1, 1, N, C]");
     width = shape[2], context = shape[3], past = context - width;
@@ -59,9 +61,11 @@ struct Pass {
     method.bind(0, tokens.data());
     for (size_t index = 0; index < masks; ++index) method.bind(1 + index, &mask[index * width * context]);
     method.bind(masks + 1, positions.data());
+    if (states) method.bind(first_cache + caches, &count);
   }
 
   std::vector<EValue> run(const Tree& tree, int start) {
+    count = tree.tokens.size();
     std::fill(std::copy(tree.tokens.begin(), tree.tokens.end(), tokens.begin()), tokens.end(), 0);
     std::vector<int> parents = tree.parents;
     while (int(parents.size()) < width) parents.push_back(parents.size() - 1);  // the padding follows the last token
@@ -83,7 +87,8 @@ struct Pass {
 
   Method method;
   int window, width, context, past;
-  size_t first_cache;
+  size_t first_cache, caches;
+  int32_t count = 0;  // of the tokens that are not padding
   std::vector<int32_t> tokens, positions;
   std::vector<uint16_t> mask;  // [1 or 2, N, C]
 };
@@ -106,12 +111,17 @@ class ConcatEngine : public Engine {
     }
     context = decode.context;
     vocabulary = decode.method.output(0).nbytes() / sizeof(uint16_t) / decode.width;
-    const size_t count = decode.method.outputs() - 1;
+    const size_t count = decode.caches;
     for (size_t index = 0; index < count; ++index) {
       const TensorInfo info = decode.method.input(decode.first_cache + index);
       const size_t rows = info.sizes()[1] * (index < count / 2 ? info.sizes()[2] : 1);
       caches_.push_back({rows, info.nbytes() / rows / decode.past, std::vector<uint8_t>(info.nbytes())});
       for (Pass& pass : passes_) pass.method.bind(pass.first_cache + index, caches_.back().bytes.data());
+    }
+    for (const int64_t zero : program.constants(STATE_ZEROS)) {
+      const size_t index = decode.first_cache + count + 1 + states_.size();
+      states_.emplace_back(decode.method.input(index).nbytes() / sizeof(uint16_t), zero);
+      for (Pass& pass : passes_) pass.method.bind(index, states_.back().data());
     }
   }
 
@@ -160,6 +170,10 @@ class ConcatEngine : public Engine {
     kept_.clear();
     layout_ = &pass;
     outputs_ = pass.run(tree, position);
+    for (size_t index = 0; index < states_.size(); ++index) {
+      const auto& next = outputs_[1 + caches_.size() + index].toTensor();
+      memcpy(states_[index].data(), next.const_data_ptr(), states_[index].size() * sizeof(uint16_t));
+    }
   }
 
   std::list<Pass> passes_;
@@ -167,6 +181,7 @@ class ConcatEngine : public Engine {
   std::vector<EValue> outputs_;  // of that call
   std::vector<int> kept_;  // its tokens that became part of the text
   std::vector<Cache> caches_;
+  std::vector<std::vector<uint16_t>> states_;  // of recurrent layers
   double scale_ = 0;  // of the logits' codes
 };
 

@@ -2,8 +2,9 @@
 
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, read_text, write_json
 from runtime.tokenizer import chat_template, pieces
+from runtime.tokenizer.template_options import with_defaults
 
 Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]] | None
@@ -33,6 +35,11 @@ SETTINGS = {
 }
 TEXT_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+def in_parts(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 @dataclass(frozen=True)
@@ -95,8 +102,33 @@ class Tokenizer:
         """These messages in the model's template; with `ask`, up to where its answer starts."""
         # Templates expect a missing key where OpenAI's format has null.
         present = [{key: value for key, value in message.items() if value is not None} for message in messages]
-        variables = {"messages": present, "add_generation_prompt": ask, "tools": tools, "documents": None}
+        return self.run_template(list(map(in_parts, present)) if self.takes_parts else present, ask, tools)
+
+    def run_template(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> str:
+        variables = {"messages": messages, "add_generation_prompt": ask, "tools": tools, "documents": None}
         return chat_template.render(self.template(tools), self.backend.special_tokens_map | variables)
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        """Some multimodal templates write a message only if its content is a list of parts."""
+
+        def writes(message: Message) -> bool:
+            try:
+                return QUESTION["content"] in self.run_template([message])
+            except chat_template.TemplateOverLimit:
+                raise
+            except Refusal:
+                return False
+
+        return "image" in str(self.backend.chat_template) and not writes(QUESTION) and writes(in_parts(QUESTION))
+
+    def with_template_options(self, options: Mapping[str, Any]) -> Tokenizer:
+        """A copy whose chat template has these defaults written into it, so that they go wherever it is saved."""
+        if not options:
+            return self
+        backend = shallow_copy(self.backend)
+        backend.chat_template = with_defaults(self.template(options.get("tools")), options)
+        return replace(self, backend=backend)
 
     def render_chat(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> str:
         """The same, after a plain system message if the template takes no chat without one."""
@@ -184,6 +216,9 @@ def copy_for_transformers(folder: Path, copy: Path) -> None:
         if (folder / name).exists():
             (copy / name).parent.mkdir(exist_ok=True)
             (copy / name).write_text(read_text(folder / name), encoding="utf-8")
+    if (folder / "chat_template.json").exists() and not (copy / "chat_template.jinja").exists():  # a processor's
+        template = str(read_json(folder / "chat_template.json").get("chat_template") or "")
+        (copy / "chat_template.jinja").write_text(template, encoding="utf-8")
     template = read_text(copy / "chat_template.jinja") if (copy / "chat_template.jinja").exists() else ""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         if (folder / name).exists():
@@ -220,7 +255,9 @@ def open_backend(folder: Path) -> Any:
 
 
 def listed_stops(path: Path) -> list[int]:
-    listed = read_json(path).get("eos_token_id") if path.exists() else None
+    settings = read_json(path) if path.exists() else {}
+    inner = settings.get("text_config")  # of a multimodal checkpoint
+    listed = settings.get("eos_token_id", inner.get("eos_token_id") if isinstance(inner, dict) else None)
     stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
     for stop in stops:
         if type(stop) is not int:

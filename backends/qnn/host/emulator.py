@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from executorch.runtime import Runtime
 
-from backends.qnn.contract import ATTEND, DECODE, FURTHER_SHAPES, PREFILL, Shape
+from backends.qnn.contract import ATTEND, DECODE, FURTHER_SHAPES, PREFILL, STATE_ZEROS, Shape
 from backends.qnn.host.exposed import DTYPES, expose_caches
 from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD, constant
 from runtime.model import masks
+
+STATE_TYPES = {5: np.float16, 27: np.uint16}  # by ExecuTorch's numbers for them
 
 
 class InPlace:
@@ -46,13 +48,20 @@ class Concat:
         self.program = program
         self.methods = {name: self.program.load_method(name) for name in (PREFILL, DECODE)}
         _, _, self.chunk, self.context = self.methods[PREFILL].metadata.input_tensor_meta(1).sizes()
-        layers, heads, dim = (self.constant(name) for name in ("n_layers", "n_kv_heads", "head_dim"))
-        dtype = np.dtype(f"uint{self.constant('kv_io_bit_width')}")
-        self.keys = np.zeros((layers, 1, heads, dim, self.context), dtype)
-        self.values = np.zeros((layers, 1, heads, self.context, dim), dtype)
+        ports = self.methods[DECODE].metadata
+        zeros = program.load_method(STATE_ZEROS).execute([]) if STATE_ZEROS in program.method_names else []
+        shapes = [list(ports.input_tensor_meta(at).sizes()) for at in range(ports.num_inputs())]
+        first, end = 4 if "get_sliding_window" in program.method_names else 3, len(shapes) - len(zeros)
+        caches, dtype = shapes[first : end - 1 if zeros else end], np.dtype(f"uint{self.constant('kv_io_bit_width')}")
+        self.keys = [np.zeros((*shape[:3], self.context), dtype) for shape in caches[: len(caches) // 2]]
+        self.values = [np.zeros((*shape[:2], self.context, shape[3]), dtype) for shape in caches[len(caches) // 2 :]]
+        self.states = self.first_states = [
+            np.full(shapes[at], zero, np.uint16).view(STATE_TYPES[ports.input_tensor_meta(at).dtype()])
+            for at, zero in enumerate(zeros, end)
+        ]
         self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
-        self.waiting: tuple[np.ndarray, ...] = ()  # the latest call's keys and values
+        self.waiting: list[np.ndarray] = []  # the latest call's keys, values and states
         self.twin: Any = None  # the program of a further method that came from another file
 
     def open_cache(self) -> bool:
@@ -83,17 +92,28 @@ class Concat:
         if self.window:
             visible.append(visible[0] & masks.recent(positions, np.concatenate([cached, positions]), self.window))
         codes = [(mask * np.uint16(ATTEND))[None, None] for mask in visible]
-        inputs = [ids, *codes, positions[None], *self.keys[..., :past], *self.values[..., :past, :]]
+        inputs = [
+            ids,
+            *codes,
+            positions[None],
+            *(x[..., :past] for x in self.keys),
+            *(x[:, :, :past] for x in self.values),
+        ]
+        if self.states:
+            inputs += [np.array([count], np.int32), *(self.states if start else self.first_states)]
         outputs = method.execute([torch.from_numpy(np.ascontiguousarray(x)) for x in inputs])
         logits, *entries = (output.numpy() for output in outputs)
-        layers = len(self.keys)
-        self.waiting = np.stack(entries[:layers]), np.stack(entries[layers : 2 * layers])
-        return [output[:, :count] for output in (logits, *entries[2 * layers :])]
+        kept = 2 * len(self.keys) + len(self.states)
+        self.waiting = [entry.copy() for entry in entries[:kept]]
+        return [output[:, :count] for output in (logits, *entries[kept:])]
 
     def keep(self, path: list[int], start: int) -> None:
-        keys, values = self.waiting
-        self.keys[..., start : start + len(path)] = keys[..., path]
-        self.values[..., start : start + len(path), :] = values[..., path, :]
+        new = iter(self.waiting)
+        for keys in self.keys:
+            keys[..., start : start + len(path)] = next(new)[..., path]
+        for values in self.values:
+            values[:, :, start : start + len(path)] = next(new)[:, :, path]
+        self.states = list(new)
 
 
 @cache
@@ -122,6 +142,10 @@ def describe(path: Path) -> tuple[int, int, float, int, list[Shape], np.ndarray 
         [Shape(*pair) for pair in batched(sizes, 2, strict=True)],
         table,
     )
+
+
+def is_recurrent(path: Path) -> bool:
+    return STATE_ZEROS in load(path).program.method_names
 
 
 def holds(path: Path, method: str) -> bool:
@@ -161,6 +185,10 @@ def write_cache(path: Path, layer: int, start: int, keys: np.ndarray, values: np
     emulator, end = load(path), start + keys.shape[-1]
     emulator.keys[layer][..., start:end] = keys
     emulator.values[layer][..., start:end, :] = values
+
+
+def write_states(path: Path, states: list[np.ndarray]) -> None:
+    concat(path).states = states
 
 
 def flip_cache(path: Path, layers: list[int], slots: range) -> None:

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from backends.qnn.host.process import QnnProcess
 from runtime.engines.engine import EMULATOR, Engine, ProgramEngine, Tree
 from runtime.engines.pytorch.eager import EagerEngine
 from runtime.model.draft_table import DraftTable
-from runtime.quantized.taps import Tap
+from runtime.quantized.taps import Tap, taps
 from runtime.records.verification import Twin
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class QnnEngine(ProgramEngine):
         except BaseException:
             self.close()
             raise
+        self.reach = 0 if self.call("is_recurrent") else None
+        self.follower: EagerEngine | None = None
         self.further = {shape.method: shape for shape in shapes if twins or self.call("holds", shape.method)}
         # The shorter contexts give the same results, so only verification runs them here.
         self.tree_shape = Shape(TREE_WIDTH, self.context)
@@ -115,7 +117,21 @@ class QnnEngine(ProgramEngine):
             keys = codes(cache.keys[:, :, start:end].mT, attention.key)
             values = codes(cache.values[:, :, start:end], attention.value)
             self.call("write_cache", layer, start, keys, values)
-        self.position, self.held = end, source.held[:end]
+        if self.reach == 0:
+            self.call("write_states", self.states_after(end, source))
+        self.position, self.held, self.furthest = end, source.held[:end], end
+
+    def states_after(self, end: int, source: EagerEngine) -> list[np.ndarray]:
+        """`source` has only those of its last token, so another engine follows through its text."""
+        follower = self.follower = self.follower or EagerEngine(source.decoder)
+        if unread := follower.reuse([*source.held[:end], 0])[:-1]:
+            follower.take_in(unread)
+        states = []
+        for block, state in zip(source.decoder.blocks, follower.state, strict=True):
+            for name, part in block.recurrent_parts:
+                tensor, tap = cast(Tensor, part.recall(state[name])), next(iter(taps(part).values()), None)
+                states.append(codes(tensor, tap) if tap else tensor.half().cpu().numpy())
+        return states
 
     @contextmanager
     def disturbed(self, layers: Sequence[int], slots: range) -> Iterator[None]:

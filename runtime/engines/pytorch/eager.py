@@ -104,9 +104,6 @@ class EagerEngine(Engine):
 
     def write(self, scripts: Sequence[Script], prompts: Sequence[int], length: int, vocabulary: int) -> None:
         decoder = self.decoder
-        if not decoder.rewinds:  # its state would take in the filler that pads a batch
-            super().write(scripts, prompts, length, vocabulary)
-            return
         resting = any(isinstance(layer, Linear) and not layer.at_hand for layer in decoder.modules())
         if resting and dense_bytes(decoder, torch.float32) <= DENSE_BYTES:
             densify(decoder := fork(decoder))

@@ -112,16 +112,6 @@ def test_a_git_lfs_pointer_is_called_one(folder, name):
         api.load(folder, 32)
 
 
-@pytest.mark.parametrize("beside_base", [True, False])
-def test_a_lora_adapter_is_neither_ignored_nor_sent_to_other_flags(folder, beside_base):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    save_file({"base_model.model.lm_head.lora_A.weight": torch.ones(2, 64)}, folder / "adapter_model.safetensors")
-    if not beside_base:
-        (folder / "config.json").unlink()
-    with pytest.raises(api.Refusal, match=r"LoRA adapter.*merge_and_unload"):
-        api.load(folder, 32)
-
-
 def test_gguf_is_called_gguf_however_it_is_given(checkpoint, tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"GGUF\x03" + bytes(19))
     for source in (tmp_path / "m.gguf", tmp_path, api.MetaFiles(str(tmp_path / "m.gguf"), checkpoint)):
@@ -138,7 +128,6 @@ def test_a_hugging_face_checkpoint_given_to_c_is_sent_to_model(checkpoint):
 @pytest.mark.parametrize(
     ("quantization", "named"),
     [
-        ({"quant_method": "torchao"}, "quantized by torchao"),
         ({"quant_method": "awq"}, "awq"),
         ({"quant_method": ["gptq"]}, "supported"),
         ({"load_in_4bit": True}, "no quant_method"),

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import tiny
+from backends.catalog import find_backend
 from backends.qnn.host.engine import QnnEngine
 from backends.qnn.lower import build_program, compile_program
 from export import api
@@ -135,3 +137,17 @@ def test_a_program_that_cannot_run_is_refused_by_name(toys, run, tmp_path, old, 
 def test_bad_input_is_refused(bundle, run, name, arguments, message):
     process = run(bundle[0] / name, *arguments)
     assert (process.returncode, process.stdout) == (2, "") and message in process.stderr.partition("error: ")[2]
+
+
+@pytest.mark.parametrize("scheme", ["16a8w", pytest.param("8da8w", marks=tiny.needs_libpython)])
+@pytest.mark.parametrize("family", tiny.RECURRENT)
+def test_with_recurrent_state_it_writes_what_python_does(run, tmp_path, family, scheme):
+    """The prompt ends in a padded chunk, and the text at the end of the context."""
+    source = tiny.write_checkpoint(tmp_path / "float", **tiny.RECURRENT[family])
+    model = tiny.quantized(source, 64, quantization_mode=scheme, effort="none")
+    target = tiny.settings(quantization_mode=scheme).target
+    program, prompt = target.lower(model, tmp_path, True), tiny.random_tokens(37).tolist()
+    path = tmp_path / program.host_file
+    with find_backend(program.backend).engine(path) as engine:
+        expected = list(generate(engine, replace(model.tokenizer, stop_ids=()), prompt, 99))
+    assert tiny.runner_result(run(path, "--ids", prompt, "--stop", "", "--max_new_tokens", 99))["tokens"] == expected
