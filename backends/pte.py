@@ -103,6 +103,10 @@ class Method:
             "aten::slice_copy.Tensor_out", [source, self.scalar(axis), start, end, self.scalar(1), result]
         )
 
+    def converted(self, source: int, result: int) -> int:
+        """To the result's type."""
+        return self.kernel("aten::_to_copy.out", [source, self.scalar(False), self.scalar(None), result])
+
     def resized(self, tensor: int, sizes: list[int]) -> int:
         """Gives a dynamic tensor another shape, and leaves its bytes as they are."""
         return self.kernel("aten::empty.out", [self.numbers(sizes), self.scalar(None), tensor])

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from runtime.model.positions import PositionInputs
+
 BATCH_TOKENS = 1024
 CPU = torch.device("cpu")  # where solved weights rest
 
@@ -20,7 +22,15 @@ def fast_layers(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=fast_dtype(device) == torch.bfloat16)
 
 
-def batched(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+def batched(function: Callable[..., Tensor], x: Tensor, positions: PositionInputs | None = None) -> Tensor:
     """`function` of samples [count, length, channels], a few at a time, in the fast type."""
+    count = max(1, BATCH_TOKENS // x.shape[1])
     with fast_layers(x.device):
-        return torch.cat([function(part, *arguments) for part in x.split(max(1, BATCH_TOKENS // x.shape[1]))])
+        if positions is None:
+            return torch.cat([function(part) for part in x.split(count)])
+        inputs = {start: positions.rows(slice(start, start + count)) for start in range(0, len(x), count)}
+        result = torch.cat([function(x[start : start + count], own) for start, own in inputs.items()])
+    if positions.shared:  # `function` may have filled it
+        lent = (own.shared.entries for own in inputs.values() if own.shared)
+        positions.shared.entries = tuple(map(torch.cat, zip(*lent, strict=True)))
+    return result

@@ -27,6 +27,9 @@ RECURRENT = {
     "lfm2": {"family": "lfm2", "layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 32},
     "qwen3.5": {"family": "qwen3_5_text", **DELTA_NET},
 }
+GEMMA_4 = {"family": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA_4 |= {"layer_types": WINDOWED["layer_types"] * 2, "sliding_window": 12, "global_head_dim": 64}
+GEMMA_4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": TOKENS, "final_logit_softcapping": 8.0}
 # The lead, in nats, that a greedy token needs before a test may expect it from two engines, or on every processor.
 CLEAR_MARGIN = 2.0  # where either side rounds its activations, or computes in bfloat16
 FLOAT_MARGIN = 0.005  # where both compute in float32, and so agree within 0.0001
@@ -86,6 +89,10 @@ def write_checkpoint(
             else:
                 gain = 2.5 if "lm_head" in name or "embed" in name else 1.3 if "self_attn" in name else 0.8
                 parameter.normal_(std=gain * parameter.shape[1] ** -0.5)
+        if family == "gemma4_text":  # its scores have no factor but these gains
+            for layer in model.model.layers:
+                layer.layer_scalar.uniform_(0.5, 1.5)
+                layer.self_attn.q_norm.weight.mul_(0.15)
         if printable:
             model.lm_head.weight[: len(SPECIAL)] = model.lm_head.weight[len(SPECIAL) + 94 :] = 0
     model.to(dtype).save_pretrained(folder)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import cast
 
-from backends.ir.blocks import attention_branch, positions_by_block
+from backends.ir.blocks import Carried, attention_branch, side_inputs
 from backends.ir.builder import Builder
 from backends.ir.graph import Graph, Op, Tensor
 from backends.ir.trace import replaced, without_blocks
 from backends.qnn import inplace
-from backends.qnn.contract import COUNT
+from backends.qnn.contract import COUNT, LOOKED_UP
 from backends.qnn.float16 import FLOAT, with_float16
 from backends.qnn.heads import HEAD_VISITORS, ByHead, Heads
 from backends.qnn.methods import Methods
@@ -41,6 +41,12 @@ def takes_window_mask(decoder: Decoder) -> bool:
     return config.window is not None and (config.window < decoder.context or config.family.out_norms)
 
 
+def suits_stock_runner(decoder: Decoder) -> bool:
+    """Qualcomm's runner keeps no state but caches, all of one shape, and one for each attention."""
+    shapes = {(each.config.n_kv_heads, each.config.head_dim) for each in decoder.cache_owners}
+    return len(shapes) == 1 and not (decoder.recurrent_parts or decoder.config.shares_caches or decoder.layer_inputs)
+
+
 def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str, Tensor]) -> Graph:
     """A method with the contract of Qualcomm's runner, for `count` new tokens."""
     builder, ends = Builder(with_float16(HEAD_VISITORS | RECURRENT_VISITORS), constants), without_blocks(decoder)
@@ -49,14 +55,18 @@ def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str
     request = [tokens, *(Tensor(name, (1, 1, count, context)) for name in masks), positions]
 
     x, *parts = builder.add(ends, "", stem, request)
+    layer_inputs: list[Tensor] = []
+    if decoder.layer_inputs:
+        rows = Tensor(LOOKED_UP, (1, count, decoder.layer_inputs.table.shape[1]), plain="float32")
+        layer_inputs = builder.add(ends, "", side_inputs, [rows, x])
+    carried = Carried(decoder, parts, layer_inputs)
     past: list[Tensor] = []  # each attention's keys and then its values, like `new`
     new: list[Tensor] = []
     real = Tensor(COUNT, (1,), plain="int32")
     states: list[Tensor] = []  # those of the recurrent parts, like `next_states`
     next_states: list[Tensor] = []
-    gain: list[Tensor] = []  # the tokens' gain, from the first block that limits sinks
-    for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
-        builder.graph.stage = index
+    for index, block in enumerate(decoder.blocks):
+        builder.graph.stage, inputs, entries = index, carried.for_block(index, block), 0
         own = [
             Tensor(f"{part.name}_{index}", (1, *part.shape), plain=None if taps(part) else FLOAT)
             for _, part in block.recurrent_parts
@@ -65,15 +75,16 @@ def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str
             states, inputs, block = [*states, *own], [real, *own, *inputs], with_htp_parts(block, count)
         if found := attention_branch(block):
             name, attention = found
-            heads, dim, length = attention.config.n_kv_heads, attention.config.head_dim, context - count
-            past.append(Tensor(f"keys_{index}", (1, heads, dim, length)))
-            past.append(Tensor(f"values_{index}", (1, heads, length, dim)))
-            inputs = [*past[-2:], *inputs]
             block = replaced(block, name, ByHead(attention))
-        outputs, entries = builder.add(block, f"layers.{index}.", layer, [x, *inputs, *gain]), 2 if found else 0
+            if not attention.config.borrows:
+                heads, dim, length = attention.config.n_kv_heads, attention.config.head_dim, context - count
+                past.append(Tensor(f"keys_{index}", (1, heads, dim, length)))
+                past.append(Tensor(f"values_{index}", (1, heads, length, dim)))
+                inputs, entries = [*past[-2:], *inputs], 2
+        outputs = builder.add(block, f"layers.{index}.", layer, [x, *inputs])
         new += [cast(Heads, each).stacked(builder.graph) for each in outputs[:entries]]
         next_states += outputs[entries : entries + len(own)]
-        x, *gain = outputs[entries + len(own) :]
+        x = carried.take(block, outputs[entries + len(own) :])
     logits = builder.add(ends, "", Decoder.logits, [x])
     given = [*request, *past[0::2], *past[1::2], *([real] if states else []), *states]
     return finish(builder.graph, given, [*logits, *new[0::2], *new[1::2], *next_states])
@@ -85,12 +96,12 @@ def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) 
     inplace.add_mask_tables(ends, context)
     request = [Tensor("tokens", (1, 1), plain="int64"), Tensor("start", (1,), plain="int64")]
     x, *parts, position = builder.add(ends, "", inplace.own_stem, request)
-    gain: list[Tensor] = []
-    for index, (block, inputs) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
-        builder.graph.stage = index
+    carried = Carried(decoder, parts)
+    for index, block in enumerate(decoder.blocks):
+        builder.graph.stage, inputs = index, carried.for_block(index, block)
         if found := attention_branch(block):
             block = replaced(block, "cache", inplace.InPlaceCache(found[1].config, context))
-        x, *gain = builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs, *gain])
+        x = carried.take(block, builder.add(block, f"layers.{index}.", inplace.own_layer, [x, position, *inputs]))
     (codes,) = builder.add(ends, "", Decoder.logits, [x])
     return finish(builder.graph, request, [builder.graph.add("Dequantize", "logits", [codes], codes.shape, "float32")])
 

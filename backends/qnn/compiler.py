@@ -16,6 +16,7 @@ from executorch.backends.qualcomm.serialization.qc_schema_serialize import optio
 
 from backends import pte
 from backends.ir.graph import Graph, Op, Tensor
+from backends.qnn.contract import LOOKED_UP
 from backends.qnn.cycles import reading_estimates
 from backends.qnn.host.system import open_context
 from backends.qnn.methods import Methods
@@ -158,6 +159,10 @@ def write_pte(path: Path, program: Methods, calls: dict[str, list[tuple[Graph, P
         for part, context in calls[name]:
             arguments = part.inputs + part.outputs
             ports |= {port: method.tensor(port.dtype, port.shape) for port in arguments if port not in ports}
+            for rows in (port for port in part.inputs if port.name == LOOKED_UP):
+                assert program.table
+                tokens = method.converted(ports[graph.inputs[0]], method.tensor("int64", graph.inputs[0].shape))
+                program.table.look_up(method, tokens, ports[rows])
             method.delegate("QnnBackend", read(context), [ports[port] for port in arguments], qnn_compile_spec=spec)
         method.finish([ports[port] for port in graph.inputs], [ports[port] for port in graph.outputs])
     file.write(path, program.constants, qnn.GetQNNCtxBinAlignment())

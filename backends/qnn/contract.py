@@ -18,6 +18,7 @@ DECODE = "kv_forward"
 ATTEND = 65535  # the mask's code for a visible position; 0 hides one
 
 COUNT = "count"
+LOOKED_UP = "per_layer_rows"  # an input of the graph that the method fills itself, on the CPU
 STATE_ZEROS = "get_state_zeros"  # a constant: for each recurrent state, the bits that stand for 0
 
 FURTHER_SHAPES = "get_further_shapes"  # a constant: N and C of each further method, end to end

@@ -86,7 +86,7 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
     # A mask is added to scores or logits, and the sum saturates at the bottom of its range. So a
     # floor as deep as the widest range hides a position whatever its cache bytes hold.
     # Each kind has its own floor: one as deep as huge logits need is more than the compiler's softmax takes.
-    logits = roomy("lm_head.out")
+    logits = roomy(next(name for name, tap in found.items() if tap.role is Role.LOGITS))
     scores = [roomy(name) for name, tap in found.items() if tap.role is Role.SCORES]
 
     def choose(name: str, tap: Tap) -> Encoding:
@@ -95,6 +95,8 @@ def choose_encodings(decoder: Decoder, ranges: Mapping[str, Range], cache_bits: 
                 return Encoding.covering(*ranges[name], BITS)
             case Role.FRACTION:
                 return Encoding(2.0**-BITS, 0, BITS)  # the only encoding that Softmax and Sigmoid write
+            case Role.SIGNED_FRACTION:
+                return Encoding(2.0 ** (1 - BITS), 2 ** (BITS - 1), BITS)  # likewise for Tanh
             case Role.MASK:
                 spans = [logits] if tap in decoder.padding.modules() else scores
                 floor = -max(high - low for low, high in spans) - HIDDEN_BY

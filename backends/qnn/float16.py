@@ -119,7 +119,9 @@ def with_float16(visitors: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[
         def visit(site: Site, *arguments: Any, **options: Any) -> Any:
             flat: list[Any] = []
             fx.node.map_aggregate(arguments, flat.append)
-            floats = target not in visitors or any(isinstance(x, Tensor) and x.plain == FLOAT for x in flat)
+            floats = target not in visitors or any(
+                isinstance(x, Tensor) and x.plain in (FLOAT, "float32") for x in flat
+            )
             return (ARITHMETIC if floats else visitors)[target](site, *arguments, **options)
 
         return visit

@@ -76,13 +76,19 @@ class Heads:
     """A tensor [1, heads, rows, columns], as one tensor for each head."""
 
     parts: Sequence[Tensor]
+    plain = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, len(self.parts), *self.parts[0].shape[2:]
 
     def stacked(self, graph: Graph) -> Tensor:
         first, *others = self.parts
         if not others:
             return first
-        shape = 1, len(self.parts), *first.shape[2:]
-        return graph.add("Concat", f"{first.name}.all", list(self.parts), shape, first.quantization, axis=np.uint32(1))
+        return graph.add(
+            "Concat", f"{first.name}.all", list(self.parts), self.shape, first.quantization, axis=np.uint32(1)
+        )
 
 
 def split_heads(site: Site, x: Tensor, size: int) -> Heads:

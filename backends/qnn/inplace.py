@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from backends.ir.blocks import attention_branch
-from backends.qnn.parts import run_block, stem
+from backends.ir.blocks import attention_branch, run_block
+from backends.qnn.parts import stem
 from runtime.model.attention import AttentionConfig
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
@@ -52,7 +52,7 @@ def own_stem(decoder: Decoder, tokens: Tensor, start: Tensor) -> tuple[Tensor, .
     return *stem(decoder, tokens.to(torch.int32), *masks, position[None]), position
 
 
-def own_layer(block: Block, x: Tensor, position: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+def own_layer(block: Block, x: Tensor, position: Tensor, *inputs: Tensor) -> list[Tensor]:
     """As `run_block`. A block with attention has been given a `cache`."""
     state = {}
     if found := attention_branch(block):

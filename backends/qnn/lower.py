@@ -10,15 +10,14 @@ from itertools import product
 from pathlib import Path
 
 from backends.ir.graph import Graph, Tensor
-from backends.qnn.build import concat_graph, inplace_graph, takes_window_mask
+from backends.lookup import Table
+from backends.qnn.build import concat_graph, inplace_graph, suits_stock_runner, takes_window_mask
 from backends.qnn.contract import COUNT, DECODE, FURTHER_SHAPES, PREFILL, STATE_ZEROS, Shape
 from backends.qnn.host.process import QnnProcess
 from backends.qnn.methods import Methods
 from backends.runners import Constant, text_runner_constants
 from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD
-from runtime.model.attention import Attention
 from runtime.model.model import Model
-from runtime.system.errors import Refusal
 from runtime.system.heap import page_out
 
 LARGE = 2**22
@@ -46,9 +45,7 @@ def build_program(
     if prefill == 1:
         graph = inplace_graph(decoder, context, shared)
         return Methods({FORWARD: graph}, text_runner_constants(model, context, dynamic=False), shards, planned=True)
-    attentions = [attention.config for attention in decoder.mixers(Attention)]
-    if len({(each.n_kv_heads, each.head_dim) for each in attentions}) != 1:
-        raise Refusal("Qualcomm's runner takes caches of one shape, and this model's differ. Use --kv-cache inplace.")
+    attentions = [attention.config for attention in decoder.cache_owners]
     widths = {DECODE: 1, PREFILL: prefill}
     graphs = {method: concat_graph(decoder, count, context, shared) for method, count in widths.items()}
     graphs |= {shape.method: concat_graph(decoder, *shape, shared) for shape in further}
@@ -75,11 +72,13 @@ def build_program(
     if count := len(decoder.recurrent_parts):
         states = graphs[DECODE].inputs[-count:]
         getters[STATE_ZEROS] = [state.quantization.zero if state.quantization else 0 for state in states]
+    if not suits_stock_runner(decoder):
         del getters["get_n_layers"]  # without it, Qualcomm's runner stops at once, and does not write nonsense
     if further:
         getters[FURTHER_SHAPES] = [size for shape in further for size in shape]
         getters |= {DRAFT_TABLE: model.drafts.rows} if model.drafts else {}
-    return Methods(graphs, getters, shards, further=tuple(further))
+    rows = decoder.layer_inputs and decoder.layer_inputs.table.quantized
+    return Methods(graphs, getters, shards, further=tuple(further), table=Table.of(rows) if rows else None)
 
 
 def floor(graph: Graph) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from backends.ir.graph import Graph, fingerprint
+from backends.lookup import Table
 from backends.qnn.contract import Shape
 from backends.runners import Constant
 
@@ -15,6 +16,7 @@ class Methods:
     shards: list[range]  # the layers in each HTP context
     planned: bool = False  # the file provides the memory of inputs and outputs; if not, the runner binds its own
     further: tuple[Shape, ...] = ()  # those of the graphs that only our runner calls
+    table: Table | None = None  # of per-layer embeddings, which no HTP context could hold
 
     @property
     def fingerprint(self) -> str:

@@ -1,17 +1,14 @@
 """The parts of the decoder that are traced for QNN."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from backends.ir.blocks import attention_branch
+from backends.ir.blocks import attention_branch, run_block
 from backends.qnn.recurrent import CountedState
-from runtime.model.block import Block, BlockState
+from runtime.model.block import Block
 from runtime.model.decoder import Decoder
-from runtime.model.positions import PositionInputs
-from runtime.model.sinks import TokenGain
 
 
 class ConcatCache:
@@ -30,18 +27,7 @@ def stem(decoder: Decoder, tokens: Tensor, mask: Tensor, *rest: Tensor) -> tuple
     """All that comes before the first block: the embedded tokens, then the tensors of each `PositionInputs`."""
     *window_mask, positions = rest
     x = decoder.embed(tokens)
-    return x, *(part for kind in decoder.look_up_positions(positions, mask, *window_mask) for part in kind)
-
-
-def run_block(block: Block, x: Tensor, state: BlockState, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """`inputs` are the block's `PositionInputs`, and then the tokens' gain, if they have one yet.
-
-    Returns the stream, and then that gain.
-    """
-    size = len(PositionInputs._fields)
-    gain = TokenGain(*inputs[size:])
-    x = block(x, PositionInputs(*inputs[:size]), state, gain)
-    return (x,) if gain.value is None else (x, gain.value)
+    return x, *(part for kind in decoder.look_up_positions(positions, mask, *window_mask) for part in kind.tables)
 
 
 def layer(block: Block, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -52,7 +38,7 @@ def layer(block: Block, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     """
     state: dict[str, object] = {}
     cache, parts, given = None, block.recurrent_parts, iter(inputs)
-    if found := attention_branch(block):
+    if (found := attention_branch(block)) and not found[1].config.borrows:
         name, attention = found
         # The runner copies cache bytes raw, so the past must have the encoding of the new entries.
         state[name] = cache = ConcatCache(attention.key(next(given)), attention.value(next(given)))

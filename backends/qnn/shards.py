@@ -5,7 +5,7 @@ from functools import cache
 
 from backends.ir.blocks import attention_branch
 from runtime.model.decoder import Decoder
-from runtime.model.layers import weighted
+from runtime.model.layers import Embedding, weighted
 from runtime.quantized.weights import Grid
 from runtime.system.errors import Refusal
 
@@ -22,8 +22,8 @@ def layer_sizes(decoder: Decoder, grids: Mapping[str, Grid]) -> list[float]:
         rows, columns = layer.shape
         if layer is decoder.embed_tokens:  # looked up as bytes, whatever its grid
             sizes[0] += rows * (columns + 2)
-        else:
-            index = int(name.split(".")[1]) if name.startswith("layers.") else -1
+        elif not isinstance(layer, Embedding):  # the CPU looks up a per-layer table
+            index = int(name.split(".")[1]) if name.startswith("layers.") else -1 if layer is decoder.lm_head else 0
             sizes[index] += grids[name].size(rows, columns) * (1 + SCHEDULE_SHARE) + TABLE_BYTES * rows
     return sizes
 

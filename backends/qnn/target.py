@@ -14,7 +14,7 @@ from torch import Tensor
 
 from backends.qnn import encodings
 from backends.qnn.backend import EMULATOR_PTE, QnnProgram
-from backends.qnn.build import for_chip, takes_window_mask
+from backends.qnn.build import for_chip, suits_stock_runner, takes_window_mask
 from backends.qnn.contract import TREE_WIDTH, Shape, further_shapes, lookahead_names
 from backends.qnn.cost import SIDE_BY_SIDE, lowering_cost, shards_for_memory
 from backends.qnn.host.engine import QnnEngine
@@ -96,26 +96,27 @@ class QnnTarget(Target):
         return ["--kv-bits 16"] if cache_bits(decoder) == 8 and self.soc.has_wide_matmul else []
 
     def runner_settings(self, decoder: Decoder) -> RunnerSettings | None:
-        if self.inplace or decoder.recurrent_parts:
+        if self.inplace or not suits_stock_runner(decoder):
             return None
         return WITH_WINDOW_MASK if takes_window_mask(decoder) else WITHOUT_WINDOW_MASK
 
     def has_stock_runner(self, decoder: Decoder) -> bool:
-        return not decoder.recurrent_parts
+        return self.inplace or suits_stock_runner(decoder)
 
     def require(self, decoder: Decoder, grids: Mapping[str, Grid]) -> None:
         library_folder()
         self.prefill_length(decoder)
-        if decoder.recurrent_parts and self.inplace:
+        if self.inplace and (decoder.recurrent_parts or decoder.config.shares_caches or decoder.layer_inputs):
             raise Refusal(
-                "--kv-cache inplace holds no recurrent state. Drop it, or use -qmode 8da4w for TextLLMRunner."
+                "--kv-cache inplace has no recurrent state, shared caches or per-layer embeddings. "
+                "Drop it, or use -qmode 8da4w for TextLLMRunner."
             )
         if decoder.mixers(DeltaNet) and not self.soc.has_float16:
             raise Refusal(f"A delta net runs in float16, which {self.soc.model} lacks. Use -qmode 8da4w.")
-        if self.lookahead and not self.further_shapes(decoder):
+        if self.lookahead and not (self.further_shapes(decoder) and suits_stock_runner(decoder)):
             raise Refusal(
                 f"--lookahead takes further methods: HTP v73 or later, the concat cache, a prefill above {TREE_WIDTH} "
-                "tokens, and a model whose only state is attention's. Drop it."
+                "tokens, and a model that Qualcomm's runner can drive. Drop it."
             )
         if len(shards := self.cut(decoder, grids)) > 1 and not self.shards:
             size = sum(layer_sizes(decoder, grids)) / 2**30
@@ -131,8 +132,11 @@ class QnnTarget(Target):
         return self.soc.shares_weights and not self.inplace
 
     def further_shapes(self, decoder: Decoder) -> list[Shape]:
-        """Without shared weights, each further method would hold them all again. A recurrent state takes no tree."""
-        wanted = self.further_methods and self.shares_weights and decoder.rewinds
+        """Without shared weights, each further method would hold them all again.
+
+        A recurrent state takes no tree, and each twin would hold a per-layer table again.
+        """
+        wanted = self.further_methods and self.shares_weights and decoder.rewinds and not decoder.layer_inputs
         return further_shapes(self.prefill_length(decoder), decoder.context) if wanted else []
 
     def checks_drafts(self, decoder: Decoder) -> bool:

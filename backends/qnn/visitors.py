@@ -271,6 +271,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.maximum.default: arithmetic("ElementWiseMaximum"),
     aten.amax.default: greatest,
     aten.sigmoid.default: arithmetic("Sigmoid"),
+    aten.tanh.default: arithmetic("Tanh"),
     aten.gelu.default: gelu,
     aten.matmul.default: arithmetic("MatMul"),
     aten.reshape.default: reshape,

@@ -50,11 +50,13 @@ def mask(site: Site, position: Tensor, slots: int, window: int, group: int) -> T
 
 def cached(site: Site, keys: Tensor, values: Tensor, slots: int) -> list[Tensor]:
     """Takes the new entries [1, N, K, D]. Gives each head's keys, and then each head's values."""
+    if known := [op.output for op in site.graph.ops if op.name.startswith(f"{keys.name}.cache.")]:
+        return known  # an earlier layer lends them
     _, _, heads, size = keys.shape
     halves = (op(site, "Convert", x, dtype="float16") for x in (keys, values))
     entries = [sliced(site, x, 2, head, 1) for x in halves for head in range(heads)]
     with between_delegates(site.graph):
-        caches = [Tokenless(f"{x.name}.cache", (1, slots, size), plain="float16") for x in entries]
+        caches = [Tokenless(f"{keys.name}.cache.{at}", (1, slots, size), plain="float16") for at in range(2 * heads)]
         return [site.graph.append(CACHE, [x], cache) for x, cache in zip(entries, caches, strict=True)]
 
 

@@ -5,43 +5,51 @@ from pathlib import Path
 import numpy as np
 
 from backends import pte
-from backends.ir.blocks import attention_branch, positions_by_block, with_attention_kernel
-from backends.ir.builder import Builder, as_array
+from backends.ir.blocks import Carried, attention_branch, side_inputs, with_attention_kernel
+from backends.ir.builder import Builder
 from backends.ir.graph import Graph, Tensor
 from backends.ir.trace import without_blocks
+from backends.lookup import Table
 from backends.runners import text_runner_constants
 from backends.xnnpack.delegate import Delegate
 from backends.xnnpack.ops import Tokenless, shape_for, token_axis
 from backends.xnnpack.parts import FusedAttend, Stem, layer
 from backends.xnnpack.recurrent import with_kernel_parts
 from backends.xnnpack.state import BLOCK, CACHE, CHUNK, DELAY, END, KERNEL_OPS, StateWriter, reach
-from backends.xnnpack.visitors import VISITORS, nibbles
+from backends.xnnpack.visitors import VISITORS
 from runtime.engines.pte.text_runner import DRAFT_TABLE, FORWARD, FORWARD_FROM, REACH
 from runtime.model.decoder import Decoder
+from runtime.model.layers import Embedding
 from runtime.model.model import Model
-from runtime.quantized.weights import QuantizedWeight
 
 Stages = list[tuple[Graph, Delegate | None]]  # each part of the graph, and its delegate unless it keeps state
 
 LOGIT_ROWS = 64  # the most that one call of FORWARD_FROM gives
 
 
+def tables(decoder: Decoder) -> list[Embedding]:
+    return [layer for layer in decoder.modules() if isinstance(layer, Embedding)]
+
+
 def build_graph(decoder: Decoder) -> Graph:
     """From embedded tokens and their positions to logits. Attention adds further inputs."""
-    config, builder = decoder.config, Builder(VISITORS, {})
+    builder = Builder(VISITORS, {})
     graph = builder.graph
-    graph.inputs = [
-        Tensor("embedded", (1, 1, config.dim), plain="float32"),
-        Tensor("position", (1,) * 4, plain="float32"),
-    ]
-    x, *parts = builder.add(Stem(decoder), "", Stem.__call__, list(graph.inputs))
-    for index, (block, positions) in enumerate(zip(decoder.blocks, positions_by_block(decoder, parts), strict=True)):
+    # In this order: what is looked up in each table, then the positions.
+    graph.inputs = [Tensor(f"rows {at}", (1, 1, x.shape[1]), plain="float32") for at, x in enumerate(tables(decoder))]
+    embedded, *rows = graph.inputs
+    graph.inputs.append(Tensor("position", (1,) * 4, plain="float32"))
+    ends = without_blocks(decoder)
+    x, *parts = builder.add(Stem(decoder), "", Stem.__call__, [embedded, graph.inputs[-1]])
+    carried = Carried(decoder, parts, builder.add(ends, "", side_inputs, [*rows, x]) if rows else ())
+    for index, block in enumerate(decoder.blocks):
         if found := attention_branch(block):
             name, attention = found
             window = min(attention.config.window or decoder.context, decoder.context)
             block = with_attention_kernel(block, name, FusedAttend(window, decoder.context))
-        (x,) = builder.add(with_kernel_parts(block), f"layers.{index}.", layer, [x, *positions])
-    graph.outputs = builder.add(without_blocks(decoder), "", Decoder.logits, [x])
+        inputs = [x, *carried.for_block(index, block)]
+        x = carried.take(block, builder.add(with_kernel_parts(block), f"layers.{index}.", layer, inputs))
+    graph.outputs = builder.add(ends, "", Decoder.logits, [x])
     graph.prune()
     return graph
 
@@ -50,7 +58,7 @@ class ChunkWriter:
     """The steps of one method for one chunk of its tokens, int64 [1, N], from position `start`."""
 
     def __init__(self, method: pte.Method, context: int, tokens: int, start: int) -> None:
-        self.method, self.context, self.tokens = method, context, tokens
+        self.method, self.context = method, context
         self.places: dict[Tensor, int] = {}
         self.free: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self.state = StateWriter(method, context, start, method.length(tokens))
@@ -65,14 +73,6 @@ class ChunkWriter:
     def release(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tokenless):
             self.free.setdefault((tensor.dtype, tensor.shape), []).append(self.places.pop(tensor))
-
-    def embed(self, table: QuantizedWeight, embedded: Tensor) -> None:
-        method, grid, codes, kernel = self.method, table.grid, table.codes, "embedding_byte"
-        if grid.bits == 4 and codes.shape[1] % 2 == 0:  # with an odd width, each code keeps a byte
-            codes, kernel = nibbles(codes[:, ::2], codes[:, 1::2]), "embedding_4bit"
-        weight = [method.constant(as_array(codes)), method.constant(as_array(table.scales)), method.scalar(None)]
-        arguments = [*weight, method.scalar(grid.low), method.scalar(grid.high), self.tokens, self.new(embedded)]
-        method.kernel(f"quantized_decomposed::{kernel}.out", arguments)
 
     def number(self, position: Tensor, *others: Tensor) -> None:
         """Fills the graph's inputs that count positions or slots."""
@@ -112,15 +112,14 @@ class ChunkWriter:
                 method.sliced(self.places[tensor], first, end, self.new(tensor, most), axis)
 
 
-def write_method(method: pte.Method, decoder: Decoder, graph: Graph, stages: Stages) -> None:
+def write_method(method: pte.Method, context: int, graph: Graph, stages: Stages, looked_up: list[Table]) -> None:
     """FORWARD gives the last token's logits; FORWARD_FROM those of all but as many as it is told.
 
     The tokens go through in chunks, so memory does not grow with a prompt. The first chunk is the short one, so all
     tokens whose logits are wanted lie in the last. Only they go through the last stage.
     """
-    scalar, primitive, table = method.scalar, method.primitive, decoder.embed_tokens.quantized
-    assert table
-    tokens = method.tensor("int64", (1, decoder.context), dynamic=True)
+    scalar, primitive = method.scalar, method.primitive
+    tokens = method.tensor("int64", (1, context), dynamic=True)
     inputs = [tokens, *(method.tensor("int64", (1,)) for _ in range(1 if method.name == FORWARD else 2))]
     count = method.length(tokens)
     start, *told = (method.kernel("aten::_local_scalar_dense", [x, scalar(0)], False) for x in inputs[1:])
@@ -133,9 +132,10 @@ def write_method(method: pte.Method, decoder: Decoder, graph: Graph, stages: Sta
         end = primitive("sub", count, primitive("mul", primitive("sub", chunks, following), scalar(CHUNK)))
         first = primitive("sym_max", primitive("sub", end, scalar(CHUNK)), scalar(0))
         chunk = method.sliced(tokens, first, end, method.tensor("int64", (1, CHUNK), dynamic=True))
-        writer = ChunkWriter(method, decoder.context, chunk, primitive("add", start, first))
-        writer.embed(table, graph.inputs[0])
-        writer.number(*graph.inputs[1:])
+        writer = ChunkWriter(method, context, chunk, primitive("add", start, first))
+        for table, result in zip(looked_up, graph.inputs, strict=False):
+            table.look_up(method, chunk, writer.new(result))
+        writer.number(*graph.inputs[len(looked_up) :])
         for part, delegate in earlier:
             if delegate:
                 writer.call(delegate, part)
@@ -155,8 +155,9 @@ def write_pte(model: Model, graph: Graph, path: Path) -> None:
     file, context = pte.File(), model.decoder.context
     parts = [graph.part(range(stage, stage + 1)) for stage in range(graph.stage + 1)]
     stages = [(part, None if part.ops[0].kind in KERNEL_OPS else Delegate(part, file)) for part in parts]
+    looked_up = [Table.of(table.quantized) for table in tables(model.decoder) if table.quantized]
     for name in (FORWARD, FORWARD_FROM):
-        write_method(pte.Method(name, file), model.decoder, graph, stages)
+        write_method(pte.Method(name, file), context, graph, stages, looked_up)
     constants = text_runner_constants(model, context, dynamic=True)
     constants[REACH] = reach(graph, context)
     if model.drafts:

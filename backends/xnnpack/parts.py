@@ -6,6 +6,7 @@ All but attention treats each token alike, so one token is traced, and the graph
 import torch
 from torch import Tensor, nn
 
+from backends.ir.blocks import run_block
 from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.model.positions import PositionInputs
@@ -62,8 +63,8 @@ class Stem(nn.Module):
         self.turnings = nn.ModuleList(Turning(rope, config.attention_scale, context) for rope in ropes)
 
     def forward(self, x: Tensor, position: Tensor) -> tuple[Tensor, ...]:
-        return self.embed_scale(x), *(part for turning in self.turnings for part in turning(position))
+        return self.embed_scale(x), *(part for turning in self.turnings for part in turning(position).tables)
 
 
-def layer(block: Block, x: Tensor, *positions: Tensor) -> Tensor:
-    return block(x, PositionInputs(*positions))
+def layer(block: Block, x: Tensor, *inputs: Tensor) -> list[Tensor]:
+    return run_block(block, x, {}, inputs)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from backends.ir.builder import Site, Weight, as_array, quantized
 from backends.ir.graph import Quantization, Tensor
+from backends.lookup import nibbles
 from backends.xnnpack.attention import attend
 from backends.xnnpack.ops import Operand, joined, op, reshaped, sliced
 from backends.xnnpack.parts import attend_op  # noqa: F401 - defines torch.ops.halfbyte.attend
@@ -26,11 +27,6 @@ DYNAMIC = Quantization(8, True, np.empty(0, np.float32))  # its scale is chosen 
 def laid_out(shape: Sequence[int]) -> tuple[int, ...]:
     """Heads stay behind the tokens, wherever the trace has moved them."""
     return (1, 1, math.prod(shape[:-1]), shape[-1]) if len(shape) == 4 else tuple(shape)
-
-
-def nibbles(high: torch.Tensor, low: torch.Tensor) -> torch.Tensor:
-    """Two 4-bit codes in each byte, as 0 to 15."""
-    return (high + 8).view(torch.uint8) * 16 + (low + 8).view(torch.uint8)
 
 
 def filters(name: str, weight: QuantizedWeight) -> Tensor:
@@ -123,6 +119,7 @@ VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
     aten.gelu.default: arithmetic("Gelu"),
     aten.softplus.default: softplus,
     aten.exp.default: arithmetic("Exp"),
+    aten.tanh.default: arithmetic("Tanh"),
     aten.cos.default: arithmetic("Cos"),
     aten.sin.default: arithmetic("Sin"),
     aten.reshape.default: reshape,

@@ -49,8 +49,10 @@ class EagerTrees(EagerEngine):
         window, columns = decoder.config.window, torch.cat([torch.arange(start), positions])
         recent = masks.additive(masks.recent(positions, columns, window))[None, None] if window else None
         kinds = decoder.look_up_positions(positions[None], masks.additive(visible)[None, None], recent)
-        x = decoder.embed(torch.tensor([tree.tokens]))
-        for block, inputs, state in zip(decoder.blocks, decoder.for_each_block(kinds), self.state, strict=True):
+        x = decoder.embed(tokens := torch.tensor([tree.tokens]))
+        for block, inputs, state in zip(
+            decoder.blocks, decoder.block_inputs(tokens, x, kinds), self.state, strict=True
+        ):
             x = block(x, inputs, state, gain)
         return decoder.logits(x)[0]
 

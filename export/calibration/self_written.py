@@ -17,7 +17,7 @@ from runtime.engines.pytorch.batch import write_batch
 from runtime.engines.pytorch.packed import pack
 from runtime.model import activations
 from runtime.model.decoder import Decoder
-from runtime.model.layers import DENSE_BYTES, SLAB, dense_bytes, densify, slabs, weighted
+from runtime.model.layers import DENSE_BYTES, SLAB, Embedding, dense_bytes, densify, slabs, weighted
 from runtime.model.model import Model, fork
 from runtime.quantized.weights import Grid, QuantizedWeight
 from runtime.system import collectives
@@ -48,7 +48,7 @@ def fast_writer(decoder: Decoder) -> Decoder:
     activations.clear(writer)
     if packs(decoder):
         for layer in weighted(writer).values():
-            grid = Grid(8) if layer is writer.embed_tokens else Grid(4, math.gcd(layer.shape[1], GROUP))
+            grid = Grid(8) if isinstance(layer, Embedding) else Grid(4, math.gcd(layer.shape[1], GROUP))
             parts = [rtn.solve(layer.matrix(rows), grid).to(CPU) for rows in slabs(layer.shape, SLAB["cuda"])]
             layer.quantize(QuantizedWeight.stacked(parts))
         pack(writer, decoder.device, dtype)

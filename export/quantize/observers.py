@@ -65,7 +65,7 @@ def further_on(block: Block, state: dict[str, State], start: int, context: int) 
     """The block's state, as if it had read `start` tokens. Only attention's depends on how many there were."""
     moved: dict[str, object] = dict(state)
     for branch in block.branches:
-        if isinstance(attention := branch.mixer, Attention):
+        if isinstance(attention := branch.mixer, Attention) and branch.name in state:
             read = cast(KVCache, state[branch.name])
             moved[branch.name] = RepeatedCache(read, start, attention, context)
     return moved

@@ -13,11 +13,11 @@ from export.recipe.options import Recipe
 from export.recipe.settings import QuantizeOptions
 from export.solvers import SOLVERS
 from export.weights.data_free import solve_tall
-from export.weights.plan import EMBEDDING, Plan
+from export.weights.plan import EMBEDDING, LAYER_TABLE, Plan
 from export.workspace.steps import Work
 from runtime.checkpoint.record import Rounding
 from runtime.model import activations
-from runtime.model.layers import grids_of, quantized_weights, weighted
+from runtime.model.layers import Embedding, grids_of, quantized_weights, weighted
 from runtime.model.model import Model, fork
 from runtime.quantized.weights import Grid
 from runtime.system.marks import collective
@@ -31,7 +31,7 @@ def obstacle(model: Model, target: Target | None) -> str | None:
             return f"{name} has scattered groups (desc_act), which no target can store"
         if not target:
             continue
-        if not target.runs(weight.grid, name == EMBEDDING):
+        if not (weight.grid.symmetric if name == LAYER_TABLE else target.runs(weight.grid, name == EMBEDDING)):
             return f"{name} is {weight.grid}, which {target.name} cannot run"
         if (weight.scales <= 0).any():
             return f"{name} has scales that are not positive, which {target.name} cannot run"
@@ -47,8 +47,8 @@ def adopt_trained_codes(model: Model, recipe: Recipe) -> Model:
         return model
     backend = recipe.find_backend()
     target, decoder = backend.target(recipe.target_options) if backend else None, fork(found.decoder)
-    for name, layer in weighted(decoder).items():
-        if layer.quantized and target and name != EMBEDDING:
+    for layer in weighted(decoder).values():
+        if layer.quantized and target and not isinstance(layer, Embedding):
             layer.quantize(target.as_stored(layer.quantized))
     adopted = replace(found, decoder=decoder)
     if model.is_quantized:

@@ -69,8 +69,11 @@ def takes_gain_inside(branch: Branch) -> bool:
 @torch.no_grad()
 def limit_sinks(decoder: Decoder, samples: Tensor) -> None:
     """Each plan depends on the gains before it, so the branches are planned in order, on samples [B, N]."""
-    x, gain = decoder.embed(samples.to(decoder.device)), TokenGain()
-    for block, positions in zip(decoder.blocks, decoder.position_inputs(samples.shape[1]), strict=True):
+    if not all(branch.has_norm for block in decoder.config.blocks for branch in block.branches):
+        return  # a branch that reads the stream without a norm would see the gain
+    (x, inputs), gain = decoder.enter(samples.to(decoder.device)), TokenGain()
+    for block, positions in zip(decoder.blocks, inputs, strict=True):
         for index in range(len(block.branches)):
             x = plan_branch(block, index, x, positions, gain)
+        x = block.finish(x)
     set_sink_plans(decoder, collectives.broadcast(sink_plans(decoder)))

@@ -89,7 +89,7 @@ def tune(
                 rounding.update_latent()
             if len(held):
                 with fast_layers(inputs.device):
-                    error = block(inputs[held], positions) - targets[held]
+                    error = block(inputs[held], positions.rows(held)) - targets[held]
                 relative = error.square().sum(-1) / targets[held].square().sum(-1).clamp_min(1e-12)
                 relative.sum().backward()
         collectives.all_reduce_gradients(

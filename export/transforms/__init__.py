@@ -8,7 +8,8 @@
 | balance.py | even out the sizes of the readers' columns, and of the writer's | every branch; most mixers |
 | keys.py | even out the key channels | attention |
 
-A mixer that none of these names gets the rewrites for every branch, and no others.
+A mixer that none of these names gets the rewrites for every branch, and no others. Nor does an attention whose
+cache other layers read.
 """
 
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ def choose(decoder: Decoder, samples: Tensor, seed: int) -> Choices:
         choices["stream"] = stream_rotation(decoder, generator).cpu()
     spans = key_spans(decoder, samples)
     for name, branch in branches.items():
-        if isinstance(branch.mixer, Attention):
+        if isinstance(branch.mixer, Attention) and not (branch.mixer.config.lends or branch.mixer.config.borrows):
             config = branch.mixer.config
             rotations = [random_rotation(config.head_dim, generator) for _ in range(config.n_kv_heads)]
             choices[f"values.{name}"] = torch.stack(rotations)
@@ -89,14 +90,17 @@ class Transformed:
         densify(block)
         for branch in block.branches if self.choices else ():
             mixer, name = branch.mixer, f"{index}.{branch.name}"
-            fold_norm(branch)
+            has_norm, has_own_cache = isinstance(branch.norm, RMSNorm), f"keys.{name}" in self.choices
+            if has_norm:
+                fold_norm(branch)
             if self.rotation is not None:
                 rotate_stream(branch, self.rotation)
-            if isinstance(mixer, Attention):
+            if isinstance(mixer, Attention) and has_own_cache:
                 balance_values(mixer, self.choices[f"values.{name}"].to(device))
             balance_writer(mixer)
-            balance_readers(branch)
-            if isinstance(mixer, Attention):
+            if has_norm:
+                balance_readers(branch)
+            if isinstance(mixer, Attention) and has_own_cache:
                 scale_keys(mixer, self.choices[f"keys.{name}"].to(device))
         return block
 

@@ -78,7 +78,7 @@ def key_spans(decoder: Decoder, samples: Tensor) -> dict[Attention, Spans]:
         extremes = torch.stack([torch.stack([each.amin((0, 2)), each.amax((0, 2))]) for each in moved])
         spans[attention] = Spans(extremes[:, 0].amin(0), extremes[:, 1].amax(0))
 
-    watchers = {attention.key: partial(measure, attention) for attention in decoder.mixers(Attention)}
+    watchers = {attention.key: partial(measure, attention) for attention in decoder.cache_owners}
     with watching(watchers), fast_layers(decoder.device):
         decoder.hidden(samples.to(decoder.device))
     return spans

@@ -25,8 +25,8 @@ def random_rotation(size: int, generator: torch.Generator) -> Tensor:
 def sink_direction(decoder: Decoder, generator: torch.Generator) -> Tensor:
     """The stream [dim] of a text's first token, at the depth where it is longest."""
     tokens = torch.randint(decoder.config.vocab_size, (SINK_SAMPLES, 1), generator=generator)
-    x, by_depth = decoder.embed(tokens.to(decoder.device)), []
-    for block, positions in zip(decoder.blocks, decoder.position_inputs(1), strict=True):
+    (x, inputs), by_depth = decoder.enter(tokens.to(decoder.device)), []
+    for block, positions in zip(decoder.blocks, inputs, strict=True):
         x = block(x, positions)
         by_depth.append(x.mean((0, 1)))
     return max(by_depth, key=lambda stream: stream.norm().item())

@@ -15,6 +15,7 @@ This is the balancing transformation of control theory (Moore, 1981). It leaves 
 spreads outliers over the head's channels, as in QuaRot (Ashkboos et al., 2024).
 
 A gate on each channel of attention's output lets only a diagonal B pass, which comes from the diagonals of P and Q.
+A norm on the values lets only the rotation pass.
 """
 
 import torch
@@ -44,6 +45,9 @@ def gram(matrices: Tensor) -> Tensor:
 
 def balance_values(attention: Attention, rotations: Tensor) -> None:
     """`rotations` [K, D, D] has one for each key-value head."""
+    if attention.config.value_norm:
+        change_basis(attention, rotations)
+        return
     heads, dim, _ = rotations.shape
     v = attention.v_proj.weight.reshape(heads, dim, -1)
     # The query heads that share a value head are stacked as rows.

@@ -8,7 +8,7 @@ from torch import Tensor
 from export.precision import CPU
 from export.solvers import Solver
 from export.transforms import Transformed
-from export.weights.plan import EMBEDDING, HEAD, Plan
+from export.weights.plan import EMBEDDING, HEAD, LAYER_PROJECTION, LAYER_TABLE, Plan
 from export.weights.snapshots import Snapshot, restore, snapshot
 from export.workspace.steps import Work
 from runtime.model.decoder import Decoder
@@ -31,10 +31,13 @@ def solve_tall(layer: Weighted, matrix: Callable[[slice], Tensor], grid: Grid, s
 
 @collective
 def start(exact: Transformed, plan: Plan, solver: Solver, work: Work) -> Decoder:
-    """The decoder that a solution is built in, with its embedding and its last norm in place."""
+    """The decoder that a solution is built in, with its embeddings and its last norm in place."""
     decoder = fork(exact.source)
     table, decoder.norm = decoder.embed_tokens, fork(exact.norm)
     restore(table, work.keep("embedding", partial(solve_tall, table, exact.embedding, plan[EMBEDDING], solver)))
+    for name in (LAYER_TABLE, LAYER_PROJECTION) if decoder.layer_inputs else ():
+        layer, source = weighted(decoder)[name], weighted(exact.source)[name]
+        restore(layer, work.keep(name, partial(solve_tall, layer, source.matrix, plan[name], solver)))
     return decoder
 
 

@@ -116,10 +116,10 @@ def distill(student: Decoder, teacher: Decoder, samples: Tensor, seed: int) -> D
                 student_features = student.norm(student.hidden(tokens))
 
         def logit_gradient(rows: slice, q: Tensor) -> Tensor:
-            p = (teacher_features[rows].to(dtype) @ teacher_head.T).softmax(-1, torch.float32)
+            p = teacher.cap(teacher_features[rows].to(dtype) @ teacher_head.T).softmax(-1, torch.float32)
             return q - p
 
-        backpropagate(student_features, student_head, logit_gradient)
+        backpropagate(student_features, student_head, config.logit_cap, logit_gradient)
 
     size, order = batch_size(len(samples)), torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
     batches = samples[order].split(one_for_each(size))

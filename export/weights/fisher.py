@@ -19,7 +19,8 @@ Layers that read the same inputs share one H_out, so that an error in one can be
 in the MLP, where a channel's gate and up projections act on the same product.
 
 The backward pass goes one block at a time. The way up saves each block's inputs to disk; the way down runs each block
-again from those, so only one block's activations are ever held.
+again from those, so only one block's activations are ever held. No gradient goes back through a cache that later
+layers borrow, so the lender's keys and values count only for what they do in its own layer.
 """
 
 import math
@@ -52,14 +53,21 @@ TOKEN_CAP = 5  # no token's squared gradient counts for more than this many time
 OutputHessians = dict[str, Tensor]  # of one block, by "TEAM.GROUP"
 
 
-def backpropagate(features: Tensor, head: Tensor, logit_gradient: Callable[[slice, Tensor], Tensor]) -> None:
+def backpropagate(
+    features: Tensor, head: Tensor, cap: float | None, logit_gradient: Callable[[slice, Tensor], Tensor]
+) -> None:
     """Backward from the head's inputs, a few tokens at a time. `logit_gradient` takes them and their probabilities."""
     flat, parts = features.detach().flatten(0, 1).to(head.dtype), []
     count = max(LOGIT_ROWS, SLAB[flat.device.type] // len(head))
     for start in range(0, len(flat), count):
         rows = slice(start, start + count)
-        probabilities = (flat[rows] @ head.T).softmax(-1, torch.float32)
-        parts.append(logit_gradient(rows, probabilities).to(head.dtype) @ head)
+        logits = flat[rows] @ head.T
+        if cap:
+            logits = cap * logits.float().tanh()
+        gradient = logit_gradient(rows, logits.softmax(-1, torch.float32))
+        if cap:
+            gradient *= cap - logits.square() / cap  # the slope of cap * tanh
+        parts.append(gradient.to(head.dtype) @ head)
     features.backward(torch.cat(parts).view_as(features).to(features.dtype))
 
 
@@ -77,7 +85,7 @@ def loss_gradient(decoder: Decoder, x: Tensor, uniforms: Tensor) -> Tensor:
         head = decoder.lm_head.matrix()
     with torch.enable_grad():
         features = decoder.norm(x.requires_grad_())
-    backpropagate(features, head, logit_gradient)
+    backpropagate(features, head, decoder.config.logit_cap, logit_gradient)
     assert x.grad is not None
     return x.grad
 
@@ -120,9 +128,11 @@ def backward(
     count, earlier = max(1, BATCH_TOKENS // inputs.shape[1]), []
     sums: OutputHessians = {}
     with watching({layer: partial(outputs.__setitem__, layer) for layer in layers}):
-        for x, later in zip(inputs.split(count), gradient.split(count), strict=True):
+        for start in range(0, len(inputs), count):
+            part = slice(start, start + count)
+            x, later = inputs[part], gradient[part]
             with torch.enable_grad(), fast_layers(x.device):
-                output = block(x.requires_grad_(), positions)
+                output = block(x.requires_grad_(), positions.rows(part))
             at_inputs, *at_layers = torch.autograd.grad(output, [x, *map(outputs.pop, layers)], later)
             earlier.append(at_inputs)
             rows = dict(zip(layers, map(shortened, at_layers), strict=True))
@@ -140,13 +150,14 @@ def output_hessians(exact: Transformed, samples: Tensor, seed: int, work: Work) 
     """Saves H_out for each block's layers, as the step "hessians-BLOCK". Each rank takes its share of the samples."""
     source, device = exact.source, exact.source.device
     blocks, tokens = list(source.blocks), own_share(samples).to(device)
-    with fast_layers(device):
-        positions = source.position_inputs(tokens.shape[1])
     waiting = [index for index in range(len(blocks)) if not work.has(f"hessians-{index}")]
     if not waiting:
         return
-    if not work.has(f"gradient-{len(waiting)}"):  # the way up, which the source can take without the transforms
-        waiting, x = list(range(len(blocks))), source.embed(tokens)
+    with fast_layers(device):
+        x, positions = source.enter(tokens)
+    # The way up, which the source can take without the transforms. It also fills the caches that layers share.
+    if not work.has(f"gradient-{len(waiting)}") or source.config.shares_caches:
+        waiting = list(range(len(blocks)))
         for index, block in enumerate(blocks):
             work.save(f"inputs-{index}", x)
             dense = fork(block)
@@ -154,6 +165,7 @@ def output_hessians(exact: Transformed, samples: Tensor, seed: int, work: Work) 
             x = batched(dense, x, positions[index])
         uniforms = own_share(torch.rand(samples.shape, generator=torch.Generator().manual_seed(seed))).to(device)
         work.save(f"gradient-{len(blocks)}", exact.rotated(loss_gradient(source, x, uniforms)))
+    del x
     for index in track(reversed(waiting)):
         inputs, gradient = (work.load(name).to(device) for name in (f"inputs-{index}", f"gradient-{index + 1}"))
         sums, gradient = backward(exact.block(index), exact.rotated(inputs), gradient, positions[index])

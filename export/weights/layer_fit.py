@@ -31,11 +31,14 @@ ROW_BANDS = 24  # a layer's rows are rounded in this many bands, each of which m
 WIDEST_INVERSE = 4096  # with more inputs, inverting their Hessian takes longer than making up for clipping is worth
 
 
-class Streams(NamedTuple):
-    """The residual stream [samples, length, dim] at one depth, in both models."""
+class Both[T](NamedTuple):
+    """One thing of each model."""
 
-    exact: Tensor
-    quantized: Tensor
+    exact: T
+    quantized: T
+
+
+Streams = Both[Tensor]  # the residual stream [samples, length, dim] at one depth
 
 
 class Rounded(NamedTuple):
@@ -123,16 +126,16 @@ class BlockFit:
         self.unrounded: dict[Weighted, Tensor] = {}
 
     @collective
-    def branch(self, branch: Branch, exact: Branch, streams: Streams, positions: PositionInputs) -> Streams:
+    def branch(self, branch: Branch, exact: Branch, streams: Streams, positions: Both[PositionInputs]) -> Streams:
         """Takes both streams before the branch, and returns both after it. `exact` is its float twin."""
         exact_inputs, inputs = batched(exact.norm, streams.exact), batched(branch.norm, streams.quantized)
         self.fit_readers(branch, inputs, exact_inputs)
 
-        exact_outputs = batched(exact.mixer, exact_inputs, positions)
+        exact_outputs = batched(exact.mixer, exact_inputs, positions.exact)
         exact_stream = streams.exact + batched(exact.out_norm, exact_outputs)
         # A writer whose output is normalised cannot close the streams' gap, so it aims at the float writer's output.
         goal = exact_outputs if branch.has_out_norm else exact_stream - streams.quantized
-        mixed = batched(branch.mixer.mix, inputs, positions)
+        mixed = batched(branch.mixer.mix, inputs, positions.quantized)
         del exact, exact_inputs, inputs, exact_outputs  # a writer has the largest Hessian, and so the peak of memory
         self.fit_writer(branch, mixed, goal)
         outputs = batched(branch.mixer.writer, mixed)

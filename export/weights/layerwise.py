@@ -35,7 +35,7 @@ from export.recipe.settings import SolverOptions
 from export.solvers import SOLVERS
 from export.transforms import Transformed
 from export.weights import data_free
-from export.weights.layer_fit import AT_TOKENS, BlockFit, LayerFitter, Streams, refitted
+from export.weights.layer_fit import AT_TOKENS, BlockFit, Both, LayerFitter, Streams, refitted
 from export.weights.plan import HEAD, Plan
 from export.weights.snapshots import Snapshot, restore, snapshot
 from export.workspace.steps import Work
@@ -95,25 +95,29 @@ class LayerwiseFit:
     @collective
     def fit_blocks(self, fitter: LayerFitter, decoder: Decoder, samples: Tensor, work: Work) -> Streams:
         source, count = self.exact.source, len(decoder.layers)
+        tokens = own_share(samples).to(source.device)
         with fast_layers(source.device):
-            positions = source.position_inputs(samples.shape[1])
+            (embedded, exact_inputs), (rounded, inputs) = source.enter(tokens), decoder.enter(tokens)
+        caches = list({id(each.shared): each.shared for each in (*exact_inputs, *inputs) if each.shared}.values())
         done = next((index for index in range(count, 0, -1) if work.has(f"streams-{index}")), 0)
+        streams = Streams(self.exact.rotated(embedded), rounded)
+        del embedded, rounded
         if done:
-            streams = Streams(*(stream.to(source.device) for stream in work.load(f"streams-{done}")))
-        else:
-            tokens = own_share(samples).to(source.device)
-            streams = Streams(self.exact.rotated(source.embed(tokens)), decoder.embed(tokens))
+            exact, quantized, *lent = work.load(f"streams-{done}")
+            streams = Streams(exact.to(source.device), quantized.to(source.device))
+            for cache, entries in zip(caches, lent, strict=True):
+                cache.entries = tuple(x.to(source.device) for x in entries)
         for index in track(range(done, count)):
-            solved, streams = self.fit_block(fitter, index, streams, positions[index])
+            solved, streams = self.fit_block(fitter, index, streams, Both(exact_inputs[index], inputs[index]))
             work.save(f"block-{index}", solved)
-            work.save(f"streams-{index + 1}", tuple(streams))
+            work.save(f"streams-{index + 1}", (*streams, *(cache.entries for cache in caches)))
             if work.has(f"streams-{index + 1}"):  # on every rank
                 work.drop(f"streams-{index}")
         return streams
 
     @collective
     def fit_block(
-        self, fitter: LayerFitter, index: int, entering: Streams, positions: PositionInputs
+        self, fitter: LayerFitter, index: int, entering: Streams, positions: Both[PositionInputs]
     ) -> tuple[Snapshot, Streams]:
         exact = self.exact.block(index)
         block = fork(exact)
@@ -124,11 +128,12 @@ class LayerwiseFit:
         del exact  # so that each float branch is freed once it has been used
         for branch in block.branches:
             streams = fit.branch(branch, exact_branches.pop(0), streams, positions)
+        streams = Streams(*map(block.finish, streams))
 
         if tune := SOLVERS[self.options.name].tune:
             inputs = entering.quantized if self.options.autoround.quantized_inputs else entering.exact
-            tune(block, fit.unrounded, inputs, streams.exact, positions, self.options.autoround)
-            streams = Streams(streams.exact, batched(block, entering.quantized, positions))
+            tune(block, fit.unrounded, inputs, streams.exact, positions.quantized, self.options.autoround)
+            streams = Streams(streams.exact, batched(block, entering.quantized, positions.quantized))
         return snapshot(block) | {"losses": fit.losses, "probes": probes}, streams
 
     @collective
@@ -154,6 +159,7 @@ class LayerwiseFit:
             return []
         stride = (1 + exact_inputs.shape[:2].numel() // FREQUENCY_TOKENS) | 1  # odd, so that it meets every position
         rows = exact_inputs.flatten(0, 1)[::stride]
-        probabilities = torch.cat([linear(rows, self.exact.head(span)) for span in spans], 1).softmax(-1).mean(0)
+        logits = self.exact.source.cap(torch.cat([linear(rows, self.exact.head(span)) for span in spans], 1))
+        probabilities = logits.softmax(-1).mean(0)
         by_band = collectives.all_reduce(torch.stack([probabilities[span].sum() for span in spans]))
         return by_band.argsort()[: int(self.rare_share * len(spans))].tolist()

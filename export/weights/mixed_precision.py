@@ -22,7 +22,7 @@ from torch import Tensor
 
 from export.recipe.settings import GridOptions
 from export.solvers import gptq
-from export.weights.plan import EMBEDDING, HEAD, Plan, pinned, target_grid
+from export.weights.plan import Plan, pinned, target_grid
 from runtime.checkpoint.layout import stored_together
 from runtime.model.decoder import Decoder
 from runtime.model.layers import weighted
@@ -89,12 +89,12 @@ def promotions(
 
     By layer, `losses` holds its share of the KL under `plan`, and `probes` a few of its float rows.
     """
-    fixed = {EMBEDDING, HEAD, *pinned(decoder, options)}
+    fixed = pinned(decoder, options)
     layers = weighted(decoder)
     found = []
     for name, layer in layers.items():
         members = stored_together(decoder.config, name)  # they move together, and the first stands for all
-        if name in fixed or plan[name].bits == 8 or name != members[0]:
+        if name in fixed or not name.startswith("layers.") or plan[name].bits == 8 or name != members[0]:
             continue
         loss = sum(losses[member] for member in members)
         size = sum(plan[member].size(*layers[member].shape) for member in members)

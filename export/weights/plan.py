@@ -1,5 +1,6 @@
 """Decides which grid each weight matrix goes on."""
 
+import math
 from fnmatch import fnmatchcase
 
 from export.recipe.options import PIN
@@ -13,6 +14,8 @@ from runtime.system.errors import Refusal
 
 Plan = dict[str, Grid]
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+LAYER_TABLE, LAYER_PROJECTION = "layer_inputs.table", "layer_inputs.projection"
+TABLE_GROUP = 64  # columns of the per-layer table that share a scale, at most
 
 
 def target_grid(options: GridOptions, bits: int, group_size: int | None) -> Grid:
@@ -24,7 +27,7 @@ def target_grid(options: GridOptions, bits: int, group_size: int | None) -> Grid
 
 def pinned(decoder: Decoder, options: GridOptions) -> Plan:
     """The layers that the user fixed. A later pin wins."""
-    names = [name for name in weighted(decoder) if name != EMBEDDING]
+    names = [name for name in weighted(decoder) if name not in (EMBEDDING, LAYER_TABLE)]
     plan: Plan = {}
     for match in filter(None, map(PIN.fullmatch, options.pin)):
         pattern, bits, group = match.groups()
@@ -53,6 +56,9 @@ def base_plan(decoder: Decoder, options: GridOptions) -> Plan:
     plan |= dict.fromkeys(layers, Grid(8, floating=True)) if options.scheme.floating else {}
     embedding_grid = options.target.embedding_grid if options.target else Grid
     plan[EMBEDDING] = embedding_grid(options.embedding_bits, options.embedding_group)
+    if width := decoder.config.layer_input_width:  # every backend looks this table up on the CPU
+        plan[LAYER_TABLE] = Grid(options.scheme.bits, math.gcd(width, TABLE_GROUP))
+        plan[LAYER_PROJECTION] = target_grid(options, 8, None)
     plan[HEAD] = target_grid(options, options.head_bits or 8, groups[HEAD] if options.head_bits == 4 else None)
     plan |= pinned(decoder, options)
     for name, grid in plan.items():
@@ -89,6 +95,6 @@ def weight_bytes(decoder: Decoder, plan: Plan) -> float:
 
 def bits_per_weight(decoder: Decoder, plan: Plan) -> float:
     """Over the decoder's blocks, scales included."""
-    shapes = {name: layer.shape for name, layer in weighted(decoder).items() if name not in (EMBEDDING, HEAD)}
+    shapes = {name: layer.shape for name, layer in weighted(decoder).items() if name.startswith("layers.")}
     total = sum(plan[name].size(*shape) for name, shape in shapes.items())
     return 8 * total / sum(rows * columns for rows, columns in shapes.values())

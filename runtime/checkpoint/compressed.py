@@ -132,7 +132,7 @@ def check_settings(stored: dict[str, Any]) -> Settings:
 
 def kind_of(name: str, groups: list[Group]) -> Grid:
     """A target that names the layer, or matches it as a pattern, wins over one that names its class."""
-    kind = "Embedding" if name.endswith("embed_tokens") else "Linear"
+    kind = "Embedding" if "embed_tokens" in name else "Linear"
     for matches in (name.__eq__, lambda target: match_name(name, target), kind.__eq__):
         for group in groups:
             if group.weights and any(map(matches, group.targets)):

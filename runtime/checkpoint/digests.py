@@ -54,6 +54,8 @@ def model_digest(model: Model) -> str:
     ]
     scales = config.embedding_scale, config.attention_scale
     settings = [config.norm_eps, *scales, *(mixer.settings() for mixer in decoder.all_mixers)]
+    if config.logit_cap or config.shares_caches:  # older digests must still hold
+        settings += config.logit_cap, config.borrowing_layers
     ranges = sorted((name, *astuple(encoding)) for name, encoding in encodings(decoder).items())
     rounding: list[object] = [ranges, spikes(decoder), decoder.lm_head.dynamic]
     plans = {path: astuple(plan) for path, plan in sink_plans(decoder).items()}

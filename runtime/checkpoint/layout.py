@@ -1,5 +1,6 @@
 """Converts between the decoder's tensors and those that each family's checkpoints store."""
 
+import re
 from collections.abc import Mapping
 from itertools import accumulate, pairwise, product
 
@@ -17,7 +18,11 @@ LAST_GAIN = "norm.weight"
 
 
 def stored_name(config: ModelConfig, name: str) -> str:
-    return ".".join(config.family.stored_names.get(part, part) for part in name.split("."))
+    names = config.family.stored_names
+    for path in names:
+        if "." in path and f".{path}." in f".{name}.":
+            return name.replace(path, names[path])
+    return ".".join(names.get(part, part) for part in name.split("."))
 
 
 def decoder_names(config: ModelConfig, name: str) -> list[str]:
@@ -57,6 +62,14 @@ def join(parts: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
     return QuantizedWeight.stacked(weights) if weights else torch.cat([p for p in parts if isinstance(p, Tensor)])
 
 
+def is_unused(config: ModelConfig, name: str) -> bool:
+    """A checkpoint may hold key and value projections for layers that borrow another's cache."""
+    if name.endswith("rotary_emb.inv_freq") or name.startswith(config.family.unused):
+        return True
+    match = re.match(r"layers\.(\d+)\.self_attn\.[kv]_", name)
+    return match is not None and config.n_layers - config.borrowing_layers <= int(match[1]) < config.n_layers
+
+
 def from_stored(config: ModelConfig, stored: Weights, rows: Mapping[str, int]) -> Weights:
     """`rows` has the height of each of the decoder's matrices, by its layer's name."""
     state = Weights()
@@ -69,7 +82,7 @@ def from_stored(config: ModelConfig, stored: Weights, rows: Mapping[str, int]) -
             if len(value if isinstance(value, Tensor) else value.codes) != sum(sizes):
                 raise Refusal(f"The checkpoint's {key} does not fit the model in config.json.")
             state.update(zip(names, split(value, sizes), strict=True))
-        elif not key.endswith("rotary_emb.inv_freq") and not key.startswith(config.family.unused):
+        elif not is_unused(config, names[0]):
             state[names[0]] = value
     return state
 

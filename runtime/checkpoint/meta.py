@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from runtime.checkpoint.tensors import only_tensors, read_file
-from runtime.model.config import whole_number
+from runtime.model.settings import whole_number
 from runtime.source import MetaFiles
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, refuse_lfs_pointer

@@ -1,6 +1,7 @@
 """Turns activation quantization on and off in a decoder."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import nn
@@ -34,7 +35,9 @@ def sink_plans(decoder: Decoder) -> dict[str, SinkPlan]:
 
 
 def attentions(decoder: Decoder) -> dict[str, Attention]:
-    return {path: module for path, module in decoder.named_modules() if isinstance(module, Attention)}
+    """Those with keys of their own."""
+    owners = set(decoder.cache_owners)
+    return {path: cast(Attention, module) for path, module in decoder.named_modules() if module in owners}
 
 
 def set_key_offsets(decoder: Decoder, offsets: Mapping[str, Sequence[float]]) -> None:

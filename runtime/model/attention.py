@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from runtime.model.kv_cache import Extendable, KVCache
 from runtime.model.layers import Linear, Offset, Scale
 from runtime.model.mixer import Mixer
-from runtime.model.norm import optional_norm
+from runtime.model.norm import UnitNorm, optional_norm
 from runtime.model.positions import PositionInputs
 from runtime.model.rope import Rope
 from runtime.quantized.taps import Role, Tap
@@ -30,6 +30,10 @@ class AttentionConfig:
     qkv_bias: bool
     o_bias: bool
     gated: bool = False  # each query has a gate beside it, which multiplies its head's output by a sigmoid
+    value_norm: bool = False
+    # The last layers may have no keys or values. They borrow those of the last layer of their kind that has some.
+    lends: bool = False
+    borrows: bool = False
 
     def build(self, dim: int, norm_eps: float) -> Attention:
         return Attention(self, dim, norm_eps)
@@ -87,7 +91,7 @@ class OutputGate(nn.Module):
 
 class Attention(Mixer):
     label = "attention"
-    reader_names, writer_name = ("q_proj", "k_proj", "v_proj"), "o_proj"
+    writer_name = "o_proj"
     rewinds = True
 
     def __init__(self, config: AttentionConfig, dim: int, norm_eps: float) -> None:
@@ -95,16 +99,20 @@ class Attention(Mixer):
         self.config = config
         q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
         self.q_proj = Linear(dim, 2 * q_dim if config.gated else q_dim, config.qkv_bias)
-        self.k_proj = Linear(dim, kv_dim, config.qkv_bias)
-        self.v_proj = Linear(dim, kv_dim, config.qkv_bias)
+        self.reader_names = ("q_proj",) if config.borrows else ("q_proj", "k_proj", "v_proj")
+        if not config.borrows:
+            self.k_proj = Linear(dim, kv_dim, config.qkv_bias)
+            self.v_proj = Linear(dim, kv_dim, config.qkv_bias)
         self.o_proj = Linear(q_dim, dim, config.o_bias)
         self.q_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
-        self.k_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
         turns = config.rope.dims > 0
         self.q_rope = ApplyRotary(config.rope) if turns else NoRotary(Scale(config.scale, config.head_dim))
-        self.k_rope = ApplyRotary(config.rope) if turns else NoRotary(nn.Identity())
         self.key_offset: Offset | None = None  # centres the keys in the cache's range. The softmax does not see it
-        self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
+        if not config.borrows:
+            self.k_norm = optional_norm(config.qk_norm, config.head_dim, norm_eps)
+            self.v_norm = UnitNorm(config.head_dim, norm_eps) if config.value_norm else None
+            self.k_rope = ApplyRotary(config.rope) if turns else NoRotary(nn.Identity())
+            self.key, self.value = Tap(Role.CACHE), Tap(Role.CACHE)
         self.attend = DotProductAttention()
         self.gate = OutputGate() if config.gated else None
 
@@ -129,23 +137,36 @@ class Attention(Mixer):
         if self.gate:
             q, gate = q[..., :size], q[..., size:]
         q = self.q_rope(self.q_norm(q), positions.q_cos, positions.q_sin)
-        k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x), size)), positions.k_cos, positions.k_sin)
-        if self.key_offset is not None:
-            k = self.key_offset(k)
-        keys, values = self.key(k).transpose(2, 3), self.split_heads(self.value(self.v_proj(x)), size)
-        if state is not None:
-            keys, values = cast(Extendable, state).extend(keys, values)
+        if self.config.borrows:
+            assert positions.shared
+            keys, values = positions.shared.entries
+        else:
+            keys, values = self.new_entries(x, positions)
+            if state is not None:
+                keys, values = cast(Extendable, state).extend(keys, values)
+            if self.config.lends:
+                assert positions.shared
+                positions.shared.entries = keys, values
         heads = self.attend(q, keys, values, positions.mask)
         return self.join_heads(self.gate(heads, gate) if self.gate else heads)
+
+    def new_entries(self, x: Tensor, positions: PositionInputs) -> tuple[Tensor, Tensor]:
+        """Keys [B, K, D, N] and values [B, K, N, D]."""
+        size = self.config.head_dim
+        k = self.k_rope(self.k_norm(self.split_heads(self.k_proj(x), size)), positions.k_cos, positions.k_sin)
+        keys = self.key(k if self.key_offset is None else self.key_offset(k)).transpose(2, 3)
+        if self.v_norm is None:
+            return keys, self.split_heads(self.value(self.v_proj(x)), size)
+        return keys, self.value(self.v_norm(self.split_heads(self.v_proj(x), size)))
 
     def settings(self) -> list[object]:
         return [self.config.n_heads, self.config.window, self.config.rope.dims]
 
-    def new_state(self, capacity: int) -> KVCache:
-        return KVCache(capacity)
+    def new_state(self, capacity: int) -> KVCache | None:
+        return None if self.config.borrows else KVCache(capacity)
 
     def state_size(self, tokens: int) -> int:
-        return 2 * self.config.n_kv_heads * self.config.head_dim * tokens
+        return 0 if self.config.borrows else 2 * self.config.n_kv_heads * self.config.head_dim * tokens
 
     def parallel_units(self, parts: int) -> dict[str, int]:
         """A key-value head stays with the query heads that read it."""
@@ -156,4 +177,4 @@ class Attention(Mixer):
             )
         queries = config.n_heads // config.n_kv_heads * config.head_dim
         rows = 2 * queries if config.gated else queries
-        return {"q_proj": rows, "k_proj": config.head_dim, "v_proj": config.head_dim, "o_proj": queries}
+        return dict.fromkeys(self.reader_names, config.head_dim) | {"q_proj": rows, "o_proj": queries}

@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from runtime.model.mixer import Mixer, MixerConfig, State
-from runtime.model.norm import RMSNorm, optional_norm
+from runtime.model.norm import NoNorm, RMSNorm, optional_norm
 from runtime.model.positions import PositionInputs
 from runtime.model.recurrence import Recurrent
 from runtime.model.sinks import SinkPath, SinkPlan, TokenGain
-from runtime.quantized.taps import Tap
+from runtime.quantized.taps import Role, Tap
 
 BlockState = Mapping[str, object]  # by its branch's name, the state of each mixer that has one
 
@@ -37,6 +38,7 @@ class BranchNames:
 
 FIRST_BRANCH = BranchNames("input_layernorm", "self_attn", "attention_out_norm", "attended")
 SECOND_BRANCH = BranchNames("post_attention_layernorm", "mlp", "mlp_out_norm", "out")
+THIRD_BRANCH = BranchNames("per_layer_stream", "per_layer", "post_per_layer_input_norm", "with_input")
 
 
 @dataclass(frozen=True)
@@ -44,19 +46,21 @@ class BranchConfig:
     names: BranchNames
     mixer: MixerConfig
     has_out_norm: bool = False
+    has_norm: bool = True
 
 
 @dataclass(frozen=True)
 class BlockConfig:
     branches: tuple[BranchConfig, ...]
     local: bool = False  # it takes the positions of layers with a sliding window, not those of layers that see all
+    scaled: bool = False  # it ends by multiplying the stream by a stored number
 
 
 class Branch(NamedTuple):
     """The parts of one branch. The block owns them."""
 
     name: str  # the mixer's, within the block
-    norm: RMSNorm
+    norm: RMSNorm | NoNorm
     mixer: Mixer
     out_norm: nn.Module  # an RMSNorm, or the identity
     total: Tap  # on the stream, once the branch has added to it
@@ -77,11 +81,14 @@ class Block(nn.Module):
         super().__init__()
         self.config = config
         for branch in config.branches:
-            self.add_module(branch.names.norm, RMSNorm(dim, norm_eps))
+            self.add_module(branch.names.norm, RMSNorm(dim, norm_eps) if branch.has_norm else NoNorm())
             self.add_module(branch.names.mixer, branch.mixer.build(dim, norm_eps))
             self.add_module(branch.names.out_norm, optional_norm(branch.has_out_norm, dim, norm_eps))
             self.add_module(branch.names.total, Tap())
             self.add_module(branch.names.sinks, None)
+        if config.scaled:
+            self.layer_scalar = nn.Parameter(torch.empty(1))
+            self.scalar, self.scaled = Tap(Role.CONSTANT), Tap()
 
     @property
     def branches(self) -> list[Branch]:
@@ -101,7 +108,7 @@ class Block(nn.Module):
         return [(x.name, part) for x in self.branches for part in x.mixer.modules() if isinstance(part, Recurrent)]
 
     def plan_sinks(self, index: int, plan: SinkPlan) -> None:
-        config, device = self.config.branches[index], self.branches[index].norm.weight.device
+        config, device = self.config.branches[index], self.branches[index].mixer.writer.like.device
         path = None if plan == SinkPlan() else SinkPath(plan, config.has_out_norm).to(device)
         self.add_module(config.names.sinks, path)
 
@@ -111,4 +118,8 @@ class Block(nn.Module):
         """A block with plans for sinks needs the `gain` that the blocks before it were given, and may change it."""
         for branch in self.branches:
             x = branch.run(x, positions, state.get(branch.name) if state else None, gain)
-        return x
+        return self.finish(x)
+
+    def finish(self, x: Tensor) -> Tensor:
+        """What follows the last branch."""
+        return self.scaled(x * self.scalar(self.layer_scalar)) if self.config.scaled else x

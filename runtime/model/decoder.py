@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from runtime.model import masks
+from runtime.model.attention import Attention
 from runtime.model.block import Block, BlockState
 from runtime.model.config import ModelConfig
-from runtime.model.layers import Embedding, Linear, Scale
+from runtime.model.layer_inputs import LayerInputs
+from runtime.model.layers import Embedding, Linear, Scale, SoftCap
 from runtime.model.mixer import Mixer, State
 from runtime.model.norm import RMSNorm
-from runtime.model.positions import PositionInputs, RotaryTables
+from runtime.model.positions import PositionInputs, RotaryTables, SharedCache
 from runtime.model.recurrence import Recurrent
 from runtime.model.sinks import TokenGain
 from runtime.quantized.taps import Role, Tap
@@ -28,6 +30,9 @@ class Decoder(nn.Module):
         self.config, self.context = config, context
         self.embed_tokens = Embedding(config.vocab_size, config.dim)
         self.embed_scale = nn.Identity() if config.embedding_scale == 1 else Scale(config.embedding_scale, config.dim)
+        self.layer_inputs = None
+        if width := config.layer_input_width:
+            self.layer_inputs = LayerInputs(config.vocab_size, config.dim, config.n_layers, width, config.norm_eps)
         self.positions = RotaryTables(config.rope, config.attention_scale, context)
         self.local_positions = (
             RotaryTables(config.local_rope, config.attention_scale, context) if config.window else None
@@ -35,7 +40,10 @@ class Decoder(nn.Module):
         self.window_mask = Tap(Role.MASK) if config.window else None
         self.layers = nn.ModuleList(Block(block, config.dim, config.norm_eps) for block in config.blocks)
         self.norm = RMSNorm(config.dim, config.norm_eps)
-        self.lm_head = Linear(config.dim, config.vocab_size, bias=False, role=Role.LOGITS)
+        self.lm_head = Linear(
+            config.dim, config.vocab_size, False, Role.ACTIVATION if config.logit_cap else Role.LOGITS
+        )
+        self.cap = SoftCap(config.logit_cap) if config.logit_cap else nn.Identity()
         self.padding: nn.Module = nn.Identity()
 
     @property
@@ -53,6 +61,16 @@ class Decoder(nn.Module):
     def mixers[T](self, kind: type[T]) -> list[T]:
         """Those of one kind, from first to last."""
         return [mixer for mixer in self.all_mixers if isinstance(mixer, kind)]
+
+    @property
+    def cache_owners(self) -> list[Attention]:
+        """The attentions that have keys and values of their own."""
+        return [attention for attention in self.mixers(Attention) if not attention.config.borrows]
+
+    def cache_owner(self, attention: Attention) -> Attention:
+        if not attention.config.borrows:
+            return attention
+        return next(x for x in self.cache_owners if x.config.lends and x.config.window == attention.config.window)
 
     @property
     def rewinds(self) -> bool:
@@ -104,24 +122,34 @@ class Decoder(nn.Module):
         if torch.is_autocast_enabled(queries.device.type):
             dtype = torch.get_autocast_dtype(queries.device.type)
         kinds = self.look_up_positions(positions, masks.additive(visible), window_mask)
-        return [PositionInputs(*(part.to(dtype) for part in kind)) for kind in kinds]
+        return [PositionInputs(*(part.to(dtype) for part in kind.tables)) for kind in kinds]
 
-    def position_inputs(self, count: int, start: int = 0, pads: Tensor | None = None) -> list[PositionInputs]:
-        """For each block, those of `count` tokens that follow `start` others."""
-        slots = torch.arange(start + count, device=self.device)
-        return self.for_each_block(self.causal_positions(slots[start:], slots, pads))
+    def enter(self, tokens: Tensor, start: int = 0, pads: Tensor | None = None) -> tuple[Tensor, list[PositionInputs]]:
+        """The stream before the first block, and each block's inputs, for tokens [B, N] that follow `start` others."""
+        slots = torch.arange(start + tokens.shape[1], device=self.device)
+        x = self.embed(tokens)
+        return x, self.block_inputs(tokens, x, self.causal_positions(slots[start:], slots, pads))
+
+    def block_inputs(self, tokens: Tensor, embedded: Tensor, kinds: Sequence[PositionInputs]) -> list[PositionInputs]:
+        if self.config.shares_caches:
+            kinds = [kind._replace(shared=SharedCache()) for kind in kinds]
+        inputs = self.for_each_block(kinds)
+        if self.layer_inputs is None:
+            return inputs
+        own = self.layer_inputs(self.layer_inputs.table(tokens), embedded)
+        return [each._replace(layer_input=x) for each, x in zip(inputs, own, strict=True)]
 
     def hidden(
         self, tokens: Tensor, start: int = 0, state: Sequence[BlockState] | None = None, pads: Tensor | None = None
     ) -> Tensor:
         """The residual stream [B, N, dim] after the last block."""
-        x, gain = self.embed(tokens), TokenGain()
-        for index, positions in enumerate(self.position_inputs(tokens.shape[1], start, pads)):
+        (x, inputs), gain = self.enter(tokens, start, pads), TokenGain()
+        for index, positions in enumerate(inputs):
             x = self.layers[index](x, positions, state[index] if state else None, gain)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.padding(self.lm_head(self.norm(hidden)))
+        return self.padding(self.cap(self.lm_head(self.norm(hidden))))
 
     def forward(self, tokens: Tensor, start: int = 0, state: Sequence[BlockState] | None = None) -> Tensor:
         """Logits [B, N, vocabulary] for tokens [B, N]."""

@@ -13,11 +13,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 ORDER = 3  # tokens in the longest context
 FOLLOWERS = 8
 SHARE_STEPS = 256
+BLOCK = 128  # of logits
 # A draft is accepted if it is the token chosen, which is more often the likeliest than its probability says.
 SHARPNESS = 2.0
 
@@ -46,9 +49,15 @@ def contexts_of(recent: Context) -> Iterator[Context]:
 
 
 def likely_tokens(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, the FOLLOWERS likeliest tokens, and shares that add up to 1."""
-    top, tokens = logits.topk(FOLLOWERS)
-    return tokens, (SHARPNESS * top.float()).softmax(-1)
+    """For each row, the FOLLOWERS likeliest tokens, and shares that add up to 1.
+
+    They lie in the FOLLOWERS blocks with the greatest peaks, which are far quicker to find than to rank every token.
+    """
+    missing = -logits.shape[-1] % BLOCK
+    blocks = (F.pad(logits, (0, missing), value=-torch.inf) if missing else logits).unflatten(-1, (-1, BLOCK))
+    best = blocks.amax(-1).topk(min(FOLLOWERS, blocks.shape[-2])).indices
+    top, places = blocks.gather(-2, best[..., None].expand(*best.shape, BLOCK)).flatten(-2).topk(FOLLOWERS)
+    return best.gather(-1, places // BLOCK) * BLOCK + places % BLOCK, (SHARPNESS * top.float()).softmax(-1)
 
 
 @dataclass(frozen=True, eq=False)

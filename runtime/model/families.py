@@ -18,6 +18,10 @@ class Family:
     plain_gain: str | None = None  # but for the gains whose names end so
     norm_eps_key: str = "rms_norm_eps"
     gated_attention: bool = False
+    value_norm: bool = False
+    unscaled_scores: bool = False
+    scaled_blocks: bool = False
+    settings: tuple[str, ...] = ()  # those that it has, of the ones that are refused in other families
     scaled_embedding: bool = False  # by the square root of the width
     multipliers: bool = False  # its config scales the embedding, the scores, each branch and the logits
     windows: bool = True
@@ -27,7 +31,7 @@ class Family:
     other_mixers: Mapping[str, tuple[str, Callable[[Any], MixerConfig]]] = field(default_factory=dict, compare=False)
     unused: tuple[str, ...] = ()  # how the names of tensors start that plain decoding does not use
     # What checkpoints call a module, where the decoder calls it something else. Matrices that share a stored name are
-    # stored as one, stacked in this order.
+    # stored as one, stacked in this order. A name with a dot stands for that part of a path.
     stored_names: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
@@ -42,6 +46,13 @@ GEMMA_NAMES = {
     "attention_out_norm": "post_attention_layernorm",
     "post_attention_layernorm": "pre_feedforward_layernorm",
     "mlp_out_norm": "post_feedforward_layernorm",
+}
+GEMMA_4_NAMES = GEMMA_NAMES | {
+    "layer_inputs.table": "embed_tokens_per_layer",
+    "layer_inputs.projection": "per_layer_model_projection",
+    "layer_inputs.norm": "per_layer_projection_norm",
+    "per_layer.gate_proj": "per_layer_input_gate",
+    "per_layer.down_proj": "per_layer_projection",
 }
 GRANITE_4_NAMES = {
     "mlp": "shared_mlp",
@@ -73,6 +84,16 @@ FAMILIES = {
     "phi3": Family(partial_rotary=True, stored_names=PHI_NAMES),
     "gemma3_text": Family(
         qk_norm=True, out_norms=True, norm_offset=1.0, scaled_embedding=True, stored_names=GEMMA_NAMES
+    ),
+    "gemma4_text": Family(
+        qk_norm=True,
+        out_norms=True,
+        scaled_embedding=True,
+        value_norm=True,
+        unscaled_scores=True,
+        scaled_blocks=True,
+        settings=("final_logit_softcapping", "num_kv_shared_layers", "hidden_size_per_layer_input", "per_layer_config"),
+        stored_names=GEMMA_4_NAMES,
     ),
     "granite": Family(multipliers=True, windows=False),
     "granitemoehybrid": Family(

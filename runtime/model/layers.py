@@ -106,13 +106,24 @@ class Embedding(Weighted):
 
 
 class Scale(nn.Module):
-    def __init__(self, factor: float, dim: int) -> None:
+    def __init__(self, factor: float, dim: int, role: Role = Role.ACTIVATION) -> None:
         super().__init__()
         self.register_buffer("factor", torch.full((dim,), factor, device="cpu"), persistent=False)
-        self.gain, self.out = Tap(Role.CONSTANT), Tap()
+        self.gain, self.out = Tap(Role.CONSTANT), Tap(role)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(x * self.gain(self.factor))
+
+
+class SoftCap(nn.Module):
+    """cap * tanh(logits / cap). The last norm's gain has already divided them."""
+
+    def __init__(self, cap: float) -> None:
+        super().__init__()
+        self.tanh, self.scale = Tap(Role.SIGNED_FRACTION), Scale(cap, 1, Role.LOGITS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.scale(self.tanh(x.tanh()))
 
 
 class Offset(nn.Module):

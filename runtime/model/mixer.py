@@ -34,7 +34,7 @@ class State(Protocol):
 
 class Mixer(nn.Module, ABC):
     label: ClassVar[str]  # what messages call it
-    reader_names: ClassVar[tuple[str, ...]]
+    reader_names: tuple[str, ...]
     writer_name: ClassVar[str]
     # A reader whose output c multiplies the writer's input c and nothing else, so that a factor can move between them.
     linear_reader_name: ClassVar[str | None] = None

@@ -18,6 +18,32 @@ class RMSNorm(nn.Module):
         return self.out(F.rms_norm(x, self.weight.shape, self.gain(self.weight), self.eps))
 
 
+class UnitNorm(nn.Module):
+    """One without a gain."""
+
+    ones: Tensor
+
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.register_buffer("ones", torch.ones(dim, device="cpu"), persistent=False)
+        self.gain, self.out = Tap(Role.CONSTANT), Tap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(F.rms_norm(x, self.ones.shape, self.gain(self.ones.to(x.dtype)), self.eps))
+
+
+class NoNorm(nn.Module):
+    """For a branch that reads the stream as it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.out = Tap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(x)
+
+
 class FloatNorm(nn.Module):
     """One that every backend runs in floats, so it has no taps. With a `gain`, it has no weights either."""
 

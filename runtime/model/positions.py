@@ -1,8 +1,9 @@
-"""What the mixers are told of the new tokens' positions: the attention mask, and the rows of the rotary tables.
+"""What the mixers are told of the new tokens: the attention mask, the rows of the rotary tables, and any side inputs.
 
-Shapes: N new tokens, T past and new tokens, D head size.
+Shapes: B batch, N new tokens, T past and new tokens, D head size.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -12,12 +13,35 @@ from runtime.model.rope import Rope
 from runtime.quantized.taps import Role, Tap
 
 
+@dataclass
+class SharedCache:
+    """The keys and the values that one layer attended to in this call, which later layers attend to as well."""
+
+    entries: tuple[Tensor, ...] = ()
+
+
 class PositionInputs(NamedTuple):
     mask: Tensor  # [1, 1, N, T]: 0 attends, a large negative hides
     q_cos: Tensor  # [1, 1, N, D], like the rest
     q_sin: Tensor
     k_cos: Tensor
     k_sin: Tensor
+    layer_input: Tensor | None = None  # [B, N, P], in a model with per-layer embeddings
+    shared: SharedCache | None = None  # in a model whose last layers have no cache of their own
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        """Those that go by position alone."""
+        return self.mask, self.q_cos, self.q_sin, self.k_cos, self.k_sin
+
+    def rows(self, rows: Tensor | slice) -> PositionInputs:
+        """For some rows of the batch."""
+        layer_input = None if self.layer_input is None else self.layer_input[rows]
+        shared = self.shared and SharedCache(tuple(x[rows] for x in self.shared.entries))
+        return self._replace(layer_input=layer_input, shared=shared)
+
+
+TABLES = 5  # how many `tables` those have
 
 
 class RotaryTables(nn.Module):

@@ -15,12 +15,13 @@ YARN_OPTIONS = {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale"
 SCALINGS = {
     "default": set(),
     "linear": {"factor"},
+    "proportional": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", FIRST_CONTEXT},
     "longrope": {"factor", "short_factor", "long_factor", "attention_factor", FIRST_CONTEXT},
     "yarn": {FIRST_CONTEXT, *YARN_OPTIONS},
 }
 SHARED = {FIRST_CONTEXT}  # Transformers copies this in whether or not it is used
-OPTIONAL = {"longrope": {"factor", "attention_factor"}, "yarn": YARN_OPTIONS}
+OPTIONAL = {"proportional": {"factor"}, "longrope": {"factor", "attention_factor"}, "yarn": YARN_OPTIONS}
 # These change nothing here. In a text, all of M-RoPE's axes have the same position.
 UNUSED = ("type", "mrope_section", "mrope_interleaved", "max_position_embeddings")
 PER_PAIR = ("short_factor", "long_factor")
@@ -88,6 +89,8 @@ class Rope:
         grows = scaling.pop("llama_4_scaling_beta", None)
         truncate = scaling.pop("truncate", True) if kind == "yarn" else True
         check_scaling(kind, scaling, dims // 2)
+        if kind == "proportional":  # the pairs and their rates are those of a whole head, and the slowest stand still
+            scaling, dims = {"factor": scaling.get("factor") or 1.0, "pairs": dims // 2}, head_dim
         if kind == "yarn":
             if theta <= 1:
                 raise Refusal("config.json must give YaRN a rope_theta above 1.")
@@ -115,6 +118,8 @@ class Rope:
         slowed = plain / self.scaling["factor"]
         if self.kind == "linear":
             return slowed
+        if self.kind == "proportional":
+            return slowed * (torch.arange(len(slowed), device="cpu") < self.scaling["pairs"])
         if self.kind == "yarn":
             return torch.lerp(plain, slowed, self.yarn_ramp())
         # Llama 3 slows the pairs that turn seldom in its first context, keeps the fast ones, and blends between.

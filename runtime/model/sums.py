@@ -9,6 +9,8 @@ This is often ten times the step of the tensor that holds the result. On the emu
 and no bias, the rule is exact. With a bias, or 16 bits on both sides, the HTP may be one more multiple away.
 """
 
+from typing import cast
+
 from torch import Tensor
 
 from runtime.model.attention import Attention
@@ -22,6 +24,8 @@ from runtime.quantized.weights import QuantizedWeight, lpbq_parts
 def input_taps(decoder: Decoder) -> dict[Linear, Tap]:
     """The tap that each linear layer reads."""
     found = {decoder.lm_head: decoder.norm.out}
+    if decoder.layer_inputs:
+        found[decoder.layer_inputs.projection] = cast(Tap, decoder.embed_scale.out)
     for block in decoder.blocks:
         for branch in block.branches:
             found |= dict.fromkeys(branch.mixer.readers, branch.norm.out)
@@ -49,6 +53,6 @@ def floor_sums(decoder: Decoder) -> None:
             steps = row_steps(weight.columns(mlp.spikes.channels))
             mlp.spikes.projected.sum_step = (sum_step(mlp.spikes.gated) * steps).to(decoder.device)
     for attention in decoder.mixers(Attention):
-        attend, like = attention.attend, decoder.norm.weight
-        attend.scores.sum_step = like.new_tensor(sum_step(attention.query_tap) * sum_step(attention.key))
-        attend.out.sum_step = like.new_tensor(sum_step(attend.weights) * sum_step(attention.value))
+        attend, owner, like = attention.attend, decoder.cache_owner(attention), decoder.norm.weight
+        attend.scores.sum_step = like.new_tensor(sum_step(attention.query_tap) * sum_step(owner.key))
+        attend.out.sum_step = like.new_tensor(sum_step(attend.weights) * sum_step(owner.value))

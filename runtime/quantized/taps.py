@@ -19,6 +19,7 @@ class Role(Enum):
     SCORES = "scores"
     MASKED_SCORES = "masked scores"
     FRACTION = "fraction"  # lies in [0, 1]
+    SIGNED_FRACTION = "signed fraction"  # lies in [-1, 1]
     LOGITS = "logits"
 
 

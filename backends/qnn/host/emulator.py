@@ -118,6 +118,8 @@ class Concat:
 
 @cache
 def load(path: Path) -> InPlace | Concat:
+    import executorch.kernels.quantized  # noqa: F401 - registers the kernel that looks up per-layer embeddings
+
     program = Runtime.get().load_program(path)
     return InPlace(path, program) if FORWARD in program.method_names else Concat(program)
 

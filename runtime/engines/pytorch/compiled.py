@@ -52,7 +52,8 @@ class Slots(NamedTuple):
 
 
 def enter(decoder: Decoder, tokens: Tensor, positions: Tensor, seen: Tensor) -> tuple[Tensor, list[PositionInputs]]:
-    return decoder.embed(tokens), decoder.causal_positions(positions, seen)
+    x = decoder.embed(tokens)
+    return x, decoder.block_inputs(tokens, x, decoder.causal_positions(positions, seen))
 
 
 class CompiledEngine(EagerEngine):
@@ -65,8 +66,11 @@ class CompiledEngine(EagerEngine):
         if self.device.type == "cpu" and not shutil.which(torch._inductor.config.cpp.cxx[-1]):
             raise Refusal("--compile needs a C++ compiler. Install g++ or set CXX, or drop --compile.")
         self.label, self.draft_cost = f"compiled on {self.device}", 1.0  # each width of draft would need its own graph
-        if not all(isinstance(state, KVCache) for block in self.state for state in block.values()):
-            raise Refusal("--compile holds no state but attention's, and this model has another kind. Drop it.")
+        has_own_caches = all(isinstance(state, KVCache) for block in self.state for state in block.values())
+        if decoder.config.shares_caches or not has_own_caches:
+            raise Refusal(
+                "--compile holds no state but each attention's own, and this model has another kind. Drop it."
+            )
         self.caches = [{name: LastingCache(self.context) for name in block} for block in self.state]
         self.state = cast(list[dict[str, State]], self.caches)
         self.places = torch.arange(self.context, device=self.device)
@@ -77,8 +81,8 @@ class CompiledEngine(EagerEngine):
 
     def through(self, tokens: Tensor, positions: Tensor, seen: Tensor) -> Tensor:
         with torch._dynamo.config.patch(recompile_limit=VARIANTS):
-            x, kinds = self.enter(self.decoder, tokens.expand(self.copies, -1), positions, seen)
-            layers = zip(self.decoder.blocks, self.decoder.for_each_block(kinds), self.caches, strict=True)
+            x, by_block = self.enter(self.decoder, tokens.expand(self.copies, -1), positions, seen)
+            layers = zip(self.decoder.blocks, by_block, self.caches, strict=True)
             gain = TokenGain()
             for block, inputs, caches in layers:
                 slots = {name: Slots(cache.keys, cache.values, positions, seen) for name, cache in caches.items()}

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -36,11 +35,9 @@ class EagerEngine(Engine):
         return self.decoder.device
 
     def kv_caches(self) -> list[tuple[Attention, KVCache]]:
-        """Each attention, with its keys and values."""
-        branches = [
-            (x, state) for block, state in zip(self.decoder.blocks, self.state, strict=True) for x in block.branches
-        ]
-        return [(x.mixer, cast(KVCache, state[x.name])) for x, state in branches if isinstance(x.mixer, Attention)]
+        """Each attention that has keys and values, with those."""
+        caches = (state for block in self.state for state in block.values() if isinstance(state, KVCache))
+        return list(zip(self.decoder.cache_owners, caches, strict=True))
 
     def settle(self) -> None:
         """Bring each mixer's state to the engine's position, which `rewind` may have moved."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime.model.decoder import Decoder
-from runtime.model.layers import SLAB, Linear, densify, weighted
+from runtime.model.layers import SLAB, Embedding, Linear, densify, weighted
 from runtime.model.products import linear
 from runtime.quantized.weights import SMALLEST_SCALE, QuantizedWeight
 
@@ -166,8 +166,9 @@ def pack(decoder: Decoder, device: torch.device, dtype: torch.dtype = torch.floa
             kernel = kernel_for(weight, device)
             if convert or kernel is not Packed:
                 decoder.set_submodule(name, kernel(weight.to(device), layer.bias))
-    if table := decoder.embed_tokens.quantized:
-        decoder.embed_tokens.assign(torch.empty(0, 0))  # so that the table is never expanded
+    tables = {layer: layer.quantized for layer in decoder.modules() if isinstance(layer, Embedding) and layer.quantized}
+    for embedding in tables:
+        embedding.assign(torch.empty(0, 0))  # so that the table is never expanded
     as_floats(decoder, device, dtype)
-    if table:
-        decoder.embed_tokens.quantize(table.to(device))
+    for embedding, table in tables.items():
+        embedding.quantize(table.to(device))

@@ -23,6 +23,7 @@ MODELS = {
     "4-bit throughout": ({"family": "qwen3"}, {"head_bits": 4, "embedding_bits": 4, "embedding_group": 32}),
     "per-channel": ({"family": "phi3", "partial_rotary_factor": 0.5}, {"group_size": 0, "embedding_bits": 4}),
     "a window": ({"family": "gemma3_text", **tiny.WINDOWED}, {"pin": ("*.down_proj=4g64", "*.v_proj=8")}),
+    "shared caches and per-layer inputs": (tiny.GEMMA_4, {}),
     "a layer without RoPE": ({"family": "smollm3", "no_rope_layer_interval": 2}, {}),
 }
 

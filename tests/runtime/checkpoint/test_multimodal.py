@@ -15,6 +15,7 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_head
 MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 WRAPPERS = {
     "gemma3": ({"family": "gemma3_text", **tiny.WINDOWED}, VISION),
+    "gemma4": (tiny.GEMMA_4 | {"pad_token_id": 0}, None),
     "mistral3": ({"family": "mistral", "tie_word_embeddings": True}, VISION | {"head_dim": 8}),
     "smolvlm": ({}, VISION),
     "idefics3": ({}, VISION),

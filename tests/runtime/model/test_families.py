@@ -46,6 +46,7 @@ FAMILIES = {
     },
     "granite 4": GRANITE_4,
     "smollm3": {"family": "smollm3", "no_rope_layer_interval": 2},
+    "gemma 4": tiny.GEMMA_4,
     **tiny.RECURRENT,
 }
 TOKENS = tiny.random_tokens(2, 64)

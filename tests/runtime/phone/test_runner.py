@@ -140,10 +140,10 @@ def test_bad_input_is_refused(bundle, run, name, arguments, message):
 
 
 @pytest.mark.parametrize("scheme", ["16a8w", pytest.param("8da8w", marks=tiny.needs_libpython)])
-@pytest.mark.parametrize("family", tiny.RECURRENT)
-def test_with_recurrent_state_it_writes_what_python_does(run, tmp_path, family, scheme):
+@pytest.mark.parametrize("family", [*tiny.RECURRENT.values(), tiny.GEMMA_4], ids=lambda shape: shape["family"])
+def test_with_recurrent_state_or_shared_caches_it_writes_what_python_does(run, tmp_path, family, scheme):
     """The prompt ends in a padded chunk, and the text at the end of the context."""
-    source = tiny.write_checkpoint(tmp_path / "float", **tiny.RECURRENT[family])
+    source = tiny.write_checkpoint(tmp_path / "float", **family)
     model = tiny.quantized(source, 64, quantization_mode=scheme, effort="none")
     target = tiny.settings(quantization_mode=scheme).target
     program, prompt = target.lower(model, tmp_path, True), tiny.random_tokens(37).tolist()
