@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def canonical(source: Source) -> Source:
 
     if isinstance(source, str):
         return absolute(source)
-    return replace(source, **{key: name and absolute(name) for key, name in vars(source).items()})
+    return type(source)(**{key: name and absolute(name) for key, name in vars(source).items()})
 
 
 def paths(source: Source) -> list[Path]:

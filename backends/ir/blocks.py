@@ -46,7 +46,7 @@ def run_block(block: Block, x: torch.Tensor, state: BlockState, inputs: Sequence
     layer_input = next(given) if any(isinstance(x.mixer, InputGate) for x in block.branches) else None
     shared = SharedCache((next(given), next(given)) if found and found[1].config.borrows else ())
     gain = TokenGain(next(given, None))
-    x = block(x, PositionInputs(*tables)._replace(layer_input=layer_input, shared=shared), state, gain)
+    x = block(x, PositionInputs.of(tables)._replace(layer_input=layer_input, shared=shared), state, gain)
     lent = shared.entries if found and found[1].config.lends else ()
     return [x, *lent, *([] if gain.value is None else [gain.value])]
 

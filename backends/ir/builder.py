@@ -106,7 +106,7 @@ class Builder:
         return [results[node] for node in program.graph.output_node().args[0]]
 
     def visit(self, site: Site, *arguments: Any) -> Any:
-        target = site.node.target
+        target: Any = site.node.target
         if target is operator.getitem:
             return arguments[0][arguments[1]]
         if target in FOLDED and isinstance(constant := arguments[0], Weight):

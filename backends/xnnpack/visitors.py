@@ -106,7 +106,7 @@ def arithmetic(kind: str) -> Callable[..., Tensor]:
     return lambda site, *inputs, approximate=None: op(site, kind, *inputs)
 
 
-VISITORS: dict[Any, Callable[..., Tensor | Weight]] = {
+VISITORS: dict[Any, Callable[..., Any]] = {
     torch.ops.halfbyte.tap.default: same,
     torch.ops.halfbyte.attend.default: attend,
     torch.ops.halfbyte.delay.default: delay,

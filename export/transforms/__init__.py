@@ -90,16 +90,14 @@ class Transformed:
         densify(block)
         for branch in block.branches if self.choices else ():
             mixer, name = branch.mixer, f"{index}.{branch.name}"
-            has_norm, has_own_cache = isinstance(branch.norm, RMSNorm), f"keys.{name}" in self.choices
-            if has_norm:
-                fold_norm(branch)
+            has_own_cache = f"keys.{name}" in self.choices
+            fold_norm(branch)
             if self.rotation is not None:
                 rotate_stream(branch, self.rotation)
             if isinstance(mixer, Attention) and has_own_cache:
                 balance_values(mixer, self.choices[f"values.{name}"].to(device))
             balance_writer(mixer)
-            if has_norm:
-                balance_readers(branch)
+            balance_readers(branch)
             if isinstance(mixer, Attention) and has_own_cache:
                 scale_keys(mixer, self.choices[f"keys.{name}"].to(device))
         return block

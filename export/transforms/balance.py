@@ -12,6 +12,7 @@ from torch import Tensor
 from runtime.model.block import Branch
 from runtime.model.layers import Linear, frozen
 from runtime.model.mixer import Mixer
+from runtime.model.norm import RMSNorm
 
 SINKHORN_ROUNDS = 3
 WEAKEST = 0.02  # a column with less than this share of the mean square is not raised all the way
@@ -35,6 +36,8 @@ def scale_outputs(linear: Linear, factors: Tensor) -> None:
 
 
 def balance_readers(branch: Branch) -> None:
+    if not isinstance(branch.norm, RMSNorm):
+        return
     readers = branch.mixer.readers
     sizes = column_sizes([reader.weight for reader in readers])
     branch.norm.weight = frozen(branch.norm.weight * sizes)

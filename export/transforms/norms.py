@@ -8,9 +8,12 @@ import torch
 
 from runtime.model.block import Branch
 from runtime.model.layers import frozen
+from runtime.model.norm import RMSNorm
 
 
 def fold_norm(branch: Branch) -> None:
+    if not isinstance(branch.norm, RMSNorm):
+        return
     for reader in branch.mixer.readers:
         reader.assign(reader.weight * branch.norm.weight)
     branch.norm.weight = frozen(torch.ones_like(branch.norm.weight))

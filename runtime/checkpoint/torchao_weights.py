@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 from torchao.quantization import Int8Tensor, IntxUnpackedToInt8Tensor
+from torchao.quantization.quant_primitives import _DTYPE_TO_QVALUE_BOUNDS
 
 from runtime.checkpoint.tensors import only_tensors, read_file
 from runtime.quantized.weights import Grid, QuantizedWeight
@@ -51,7 +52,7 @@ def take_weight(name: str, tensor: Any) -> QuantizedWeight:
             "Int8DynamicActivationIntxWeightConfig or IntxWeightOnlyConfig, or give the float model."
         )
     codes, zeros = tensor.qdata, getattr(tensor, "zero_point", None)
-    width = getattr(tensor, "target_dtype", torch.int8)
-    bits = 4 if width in (torch.int1, torch.int2, torch.int3, torch.int4) else 8
+    _, highest = _DTYPE_TO_QVALUE_BOUNDS[getattr(tensor, "target_dtype", torch.int8)]
+    bits = 4 if highest <= Grid(4).high else 8
     zeros = None if zeros is None else zeros.reshape(len(codes), -1)
     return QuantizedWeight.imported(name, Grid(bits), codes, tensor.scale.reshape(len(codes), -1), zeros, None)

@@ -122,7 +122,7 @@ class Decoder(nn.Module):
         if torch.is_autocast_enabled(queries.device.type):
             dtype = torch.get_autocast_dtype(queries.device.type)
         kinds = self.look_up_positions(positions, masks.additive(visible), window_mask)
-        return [PositionInputs(*(part.to(dtype) for part in kind.tables)) for kind in kinds]
+        return [PositionInputs.of(part.to(dtype) for part in kind.tables) for kind in kinds]
 
     def enter(self, tokens: Tensor, start: int = 0, pads: Tensor | None = None) -> tuple[Tensor, list[PositionInputs]]:
         """The stream before the first block, and each block's inputs, for tokens [B, N] that follow `start` others."""

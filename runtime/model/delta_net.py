@@ -50,8 +50,8 @@ class DeltaNetConfig:
         return DeltaNet(self, dim, norm_eps)
 
 
-def delta_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs and the next S, for several tokens at once. The first five are [B, H, N, any].
+def delta_chunk(matrix: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs and the next S, for several tokens at once. All but S are [B, H, N, any].
 
     Let f_i be what is left of S at token i, and F_ij what is left then of token j's correction. Unrolling S gives
 
@@ -81,7 +81,7 @@ class DeltaRule(Recurrent):
             matrix = torch.zeros(len(q), *self.shape, device=q.device)
         with torch.autocast(q.device.type, enabled=False):
             for chunk in zip(*inputs, strict=True):
-                output, matrix = delta_chunk(*chunk, matrix=matrix)
+                output, matrix = delta_chunk(matrix, *chunk)
                 outputs.append(output)
         self.store(state, matrix)
         return torch.cat(outputs, 2).to(v.dtype)

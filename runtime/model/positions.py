@@ -3,6 +3,7 @@
 Shapes: B batch, N new tokens, T past and new tokens, D head size.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,11 @@ class PositionInputs(NamedTuple):
     k_sin: Tensor
     layer_input: Tensor | None = None  # [B, N, P], in a model with per-layer embeddings
     shared: SharedCache | None = None  # in a model whose last layers have no cache of their own
+
+    @classmethod
+    def of(cls, tables: Iterable[Tensor]) -> PositionInputs:
+        mask, q_cos, q_sin, k_cos, k_sin = tables
+        return cls(mask, q_cos, q_sin, k_cos, k_sin)
 
     @property
     def tables(self) -> tuple[Tensor, ...]:
@@ -58,4 +64,4 @@ class RotaryTables(nn.Module):
 
     def forward(self, positions: Tensor, mask: Tensor) -> PositionInputs:
         rows = [F.embedding(positions, tap(getattr(self, name)))[:, None] for name, tap in self.tables.items()]
-        return PositionInputs(self.mask(mask), *rows)
+        return PositionInputs.of([self.mask(mask), *rows])

@@ -55,10 +55,11 @@ class Concat:
         caches, dtype = shapes[first : end - 1 if zeros else end], np.dtype(f"uint{self.constant('kv_io_bit_width')}")
         self.keys = [np.zeros((*shape[:3], self.context), dtype) for shape in caches[: len(caches) // 2]]
         self.values = [np.zeros((*shape[:2], self.context, shape[3]), dtype) for shape in caches[len(caches) // 2 :]]
-        self.states = self.first_states = [
+        self.first_states: list[np.ndarray] = [
             np.full(shapes[at], zero, np.uint16).view(STATE_TYPES[ports.input_tensor_meta(at).dtype()])
             for at, zero in enumerate(zeros, end)
         ]
+        self.states = self.first_states
         self.window = self.constant("sliding_window") if "get_sliding_window" in self.program.method_names else None
         self.logits_encoding = self.constant("logits_scale"), self.constant("logits_zero_point")
         self.waiting: list[np.ndarray] = []  # the latest call's keys, values and states
