@@ -1,13 +1,16 @@
 """Looks up an embedding's rows on the CPU, with ExecuTorch's own kernel, outside any delegate."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from backends import pte
 from backends.ir.builder import as_array
 from runtime.quantized.weights import Grid, QuantizedWeight
+
+if TYPE_CHECKING:  # it imports ExecuTorch, which quantizing must do without
+    from backends import pte
 
 
 def nibbles(high: torch.Tensor, low: torch.Tensor) -> torch.Tensor:

@@ -82,8 +82,8 @@ def write_checkpoint(
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.add_(torch.randn_like(parameter) * 0.25)
-            elif "A_log" in name:  # from heads that forget in a few tokens to those that take hundreds
-                parameter.copy_(torch.linspace(-6, -1, len(parameter)))
+            elif "A_log" in name:  # from heads that take hundreds of tokens to forget, to those that forget at once
+                parameter.copy_(torch.linspace(-6, 2, len(parameter)))
             elif "bias" in name:
                 parameter.normal_(std=0.3)
             else:

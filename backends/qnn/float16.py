@@ -16,6 +16,7 @@ from backends.qnn.visitors import TILE, encoding_of, sliced
 
 aten = torch.ops.aten
 FLOAT = "float16"
+VANISHING = -20.0  # its exponential is 0 in float16
 Operand = Tensor | Weight | float
 # log(1 + s) / s, for s from 0 to 1, to within 0.0001
 LOG_1P = Chebyshev.interpolate(lambda s: np.log1p(s) / s, 4, (0, 1)).convert(kind=Polynomial).coef.tolist()
@@ -69,6 +70,11 @@ def rms_norm(site: Site, x: Tensor, _: Sequence[int], gain: Weight, eps: float) 
     return op(site, "ElementWiseMultiply", own, Weight("", gain.value * size**0.5))
 
 
+def exp(site: Site, x: Tensor) -> Tensor:
+    """QNN's gives NaN below -88."""
+    return op(site, "ElementWiseExp", op(site, "ElementWiseMaximum", x, VANISHING))
+
+
 def polynomial(site: Site, x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """c[0] x + c[1] x^2 + ..., by Horner's rule. Near 0 it keeps its digits, which a sum with 1 would lose."""
     total = op(site, "ElementWiseMultiply", x, coefficients[-1])
@@ -79,7 +85,7 @@ def polynomial(site: Site, x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 def softplus(site: Site, x: Tensor) -> Tensor:
     """max(x, 0) + log(1 + exp(-|x|))."""
-    small = op(site, "ElementWiseExp", op(site, "ElementWiseMinimum", x, op(site, "ElementWiseMultiply", x, -1.0)))
+    small = exp(site, op(site, "ElementWiseMinimum", x, op(site, "ElementWiseMultiply", x, -1.0)))
     return op(site, "ElementWiseAdd", op(site, "ElementWiseMaximum", x, 0.0), polynomial(site, small, LOG_1P))
 
 
@@ -104,7 +110,7 @@ ARITHMETIC: dict[Any, Callable[..., Tensor]] = {
     aten.mul.Tensor: plain("ElementWiseMultiply"),
     aten.clamp_min.default: plain("ElementWiseMaximum"),
     aten.matmul.default: plain("MatMul"),
-    aten.exp.default: plain("ElementWiseExp"),
+    aten.exp.default: exp,
     aten.sigmoid.default: plain("Sigmoid"),
     aten.expm1.default: expm1,
     aten.softplus.default: softplus,

@@ -19,8 +19,6 @@ from runtime.model.block import Block
 from runtime.model.delta_net import DeltaRule, Floating, HeadLayout
 from runtime.model.recurrence import Delay, Recurrent, RecurrentState
 
-DEEPEST_FADE = -20.0  # of one token's g. Nothing is left of S then, and the sums of g stay within float16
-
 
 @torch.library.custom_op("halfbyte::row_of", mutates_args=())
 def row_of_op(table: Tensor, index: Tensor) -> Tensor:
@@ -103,7 +101,8 @@ class HtpDeltaRule(Recurrent):
         self.register_buffer("real", (torch.arange(width + 1)[:, None] > columns).float())
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: CountedState) -> Tensor:
-        matrix, width, g = cast(Tensor, self.recall(state)), q.shape[2], g.clamp_min(DEEPEST_FADE)
+        # A lower g would leave no less of S, and its sums could overflow.
+        matrix, width, g = cast(Tensor, self.recall(state)), q.shape[2], g.clamp_min(float16.VANISHING)
         if width > 1:
             real = torch.ops.halfbyte.row_of(self.real, state.count).reshape(1, 1, width, 1)
             g, beta = g * real, beta * real
