@@ -95,7 +95,7 @@ def main():
             )
             timing, same = median(timings[1:]), written == runs["ours"][0][0].removesuffix(tokenizer.backend.eos_token)
             remark = f"; {timing.overhead:.1%} outside the program; {'the same' if same else 'ANOTHER'} text"
-            name = f"ours, our runner{', prompt lookup' if speculate else ''}"
+            name = f"ours, our runner{', drafts' if speculate else ''}"
             rows[name] = timing.prefill_tokens_per_second, timing.decode_tokens_per_second, remark
         if args.llama_bench and label != "repeating":
             rows["llama.cpp"] = *llama_cpp(args, len(prompt)), ""

@@ -10,7 +10,7 @@ import torch
 from backends.target import Target
 from eval.data.documents import Document
 from export import transforms
-from export.calibration.drafts import draft_table
+from export.calibration.drafts import Read, draft_table
 from export.calibration.samples import Calibration, gather
 from export.quantize.activations import quantize_activations, widen_steps
 from export.quantize.promotion import Promoter
@@ -40,6 +40,7 @@ STATIC_STAGE, DYNAMIC_STAGE = "static activations and cache", "dynamic activatio
 
 @dataclass(frozen=True)
 class Solved:
+    model: Model  # the float one, with the draft table that the target wants
     decoder: Decoder
     missed_target: str | None = None  # the nearest solution is still given, so that the work is not lost
 
@@ -57,12 +58,6 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         stored = work.keep("calibration", lambda: vars(gather(model, options.calibration, documents, count)))
         calibration = Calibration(**stored)
 
-    model = replace(model, drafts=None)
-    if target and target.checks_drafts(source):
-        with stage("Draft table"):
-            rows = work.keep("drafts", lambda: torch.from_numpy(draft_table(model, calibration.own).rows))
-            model = replace(model, drafts=DraftTable(rows.numpy().copy()))  # now, since a size target counts it
-
     # With a goal, the target's activations and graphs also decide which layers are promoted.
     work = work.part(
         "weights", solver, plan, rare_share(source, options), options.goal and (options.goal, options.grids)
@@ -78,10 +73,11 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         solved = fit_weights(model, exact, plan, calibration, options, scores, work)
     else:
         with stage("Weights"):
-            solved = Solved(solve_data_free(exact, plan, SOLVERS[solver.name], work))
-            scores.add(f"transforms, then {solver.name}" if solver.effort.refined else solver.name, solved.decoder)
+            decoder = solve_data_free(exact, plan, SOLVERS[solver.name], work)
+            scores.add(f"transforms, then {solver.name}" if solver.effort.refined else solver.name, decoder)
+        solved = Solved(with_drafts(model, calibration, target, None, work), decoder)
     round_gains_as_stored(solved.decoder)
-    quantized = replace(model, decoder=solved.decoder)
+    quantized = replace(solved.model, decoder=solved.decoder)
 
     work = work.part("activations", target)
     scores = scores.continued(work)
@@ -131,6 +127,8 @@ def fit_weights(
         steps = ["transforms and compensated rounding"] if effort.refined else []
         steps += [solver.name] if SOLVERS[solver.name].tune or not effort.refined else []
         scores.add(", then ".join(steps), solution.decoder)
+    # Now, since a size target counts the table.
+    fitting = replace(fitting, model=with_drafts(model, calibration, options.target, fitting.already_read(plan), work))
     missed_target = None
     if options.goal:
         with stage("Mixed precision"):
@@ -145,7 +143,16 @@ def fit_weights(
                 scores.add("distillation", decoder)
             else:
                 scores.add("distillation (no better, so discarded)", decoder)
-    return Solved(decoder, missed_target)
+    return Solved(fitting.model, decoder, missed_target)
+
+
+@collective
+def with_drafts(model: Model, calibration: Calibration, target: Target | None, read: Read | None, work: Work) -> Model:
+    if not (target and target.checks_drafts(model.decoder)):
+        return replace(model, drafts=None)
+    with stage("Draft table"):
+        rows = work.keep("drafts", lambda: torch.from_numpy(draft_table(model, calibration.own, read).rows))
+    return replace(model, drafts=DraftTable(rows.numpy().copy()))
 
 
 def round_gains_as_stored(decoder: Decoder) -> None:

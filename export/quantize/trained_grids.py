@@ -6,6 +6,7 @@ of steps, to within the rounding of the type that it is stored in.
 """
 
 from dataclasses import replace
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -40,8 +41,9 @@ def trained_weight(layer: Weighted) -> QuantizedWeight | None:
         grid = replace(CODES, group_size=size)
         if layer.shape[1] % (size or 1) or not codes_on(layer.weight[:PROBE_ROWS], grid):
             continue
-        parts = [codes_on(layer.weight[rows], grid) for rows in slabs(layer.shape, SLAB["cpu"])]
-        if all(parts):
+        spans = slabs(layer.shape, SLAB["cpu"])
+        parts = list(takewhile(bool, (codes_on(layer.weight[rows], grid) for rows in spans)))
+        if len(parts) == len(spans):
             return QuantizedWeight.stacked([part for part in parts if part])
     return None
 

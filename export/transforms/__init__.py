@@ -81,6 +81,9 @@ class Transformed:
         """A value of the source's residual stream, in this model's."""
         return x if self.rotation is None else linear(x, self.rotation.T.contiguous())
 
+    def unrotated(self, x: Tensor) -> Tensor:
+        return x if self.rotation is None else linear(x, self.rotation)
+
     def embedding(self, rows: slice = ALL) -> Tensor:
         return self.rotated(self.source.embed_tokens.matrix(rows))
 

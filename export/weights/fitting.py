@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from eval.metrics import score
+from export.calibration.drafts import Read
 from export.calibration.samples import Calibration
 from export.recipe.settings import QuantizeOptions
 from export.transforms import Transformed
@@ -44,6 +45,14 @@ class Fitting:
         samples = self.calibration.samples[: solver.effort.layer_samples]
         fit = LayerwiseFit(self.exact, plan, solver, rare_share(self.model.decoder, self.options), fisher)
         return fit.run(samples, self.work.part(digest(plan)))
+
+    def already_read(self, plan: Plan) -> Read | None:
+        """What solving for this plan left of the float model's pass, if that was over the built-in text alone."""
+        if self.calibration.has_user_data:
+            return None
+        stream = self.work.part(digest(plan)).load(f"streams-{len(self.exact.source.layers)}")[0]
+        count = len(self.calibration.samples[: self.options.solver.effort.layer_samples])
+        return Read(count, self.exact.unrotated(stream.to(self.exact.source.device)))
 
     @collective
     def distilled(self, solution: Solution) -> Decoder:

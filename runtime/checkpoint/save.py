@@ -17,7 +17,7 @@ from runtime.quantized.weights import QuantizedWeight
 from runtime.system.errors import Refusal
 from runtime.system.files import write_json
 
-OUTDATED_KEYS = ("torch_dtype", "quantization_config")  # they describe the source's files, not ours
+OUTDATED_KEYS = ("torch_dtype", "quantization_config", "tie_embedding")  # they describe the source's files, not ours
 OLDER_KEYS = ("rope_scaling",)  # Transformers still reads these, under other names
 
 

@@ -12,7 +12,7 @@ import tiny
 from export import api
 from export.calibration.drafts import draft_table
 from runtime.decoding.tree_drafts import TreeDrafter
-from runtime.model.draft_table import DraftTable
+from runtime.model.draft_table import DraftTable, likely_tokens
 from runtime.system.errors import Refusal
 
 
@@ -47,6 +47,20 @@ def test_the_table_holds_what_the_model_predicts_after_a_phrase(checkpoint):
     likeliest = max(weights, key=weights.get)
     assert seen == 2 and weights[likeliest] == pytest.approx(expected[likeliest], abs=0.1)
     assert expected[likeliest] > 0.9 * max(expected.values())
+
+
+def test_the_table_that_the_solvers_pass_gives_is_that_of_a_pass_of_its_own(checkpoint, monkeypatch):
+    monkeypatch.setattr("export.precision.fast_dtype", lambda device: torch.float32)
+    tables = [tiny.quantized(checkpoint, backend="xnnpack").drafts]
+    monkeypatch.setattr("export.weights.fitting.Fitting.already_read", lambda *_: None)
+    tables.append(tiny.quantized(checkpoint, backend="xnnpack").drafts)
+    assert len(tables[0].rows) > 100 and (tables[0].rows == tables[1].rows).mean() > 0.99
+
+
+@given(seed=st.integers(0, 99), vocabulary=st.integers(8, 3000))
+def test_the_likeliest_tokens_are_those_of_a_full_ranking(seed, vocabulary):
+    logits = torch.randperm(3 * vocabulary, generator=torch.Generator().manual_seed(seed)).view(3, -1).float()
+    assert torch.equal(likely_tokens(logits)[0], logits.topk(8).indices)
 
 
 def test_the_users_calibration_text_stays_out_of_the_table(checkpoint):

@@ -97,6 +97,7 @@ class Method:
 def methods(path: Path) -> list[Method]:
     """Those that compute. The rest only return a constant."""
     program = read_contents(path).program
+    named_bytes = sum(program.segments[entry.segment_index].size for entry in program.named_data or ())
 
     def ports(plan: Any, indices: list[int]) -> list[str]:
         tensors = (plan.values[index].val for index in indices)
@@ -108,7 +109,7 @@ def methods(path: Path) -> list[Method]:
             ports(plan, plan.inputs),
             ports(plan, plan.outputs),
             dict(Counter(delegate.id for delegate in plan.delegates)),
-            sum(program.segments[delegate.processed.index].size for delegate in plan.delegates),
+            sum(program.segments[delegate.processed.index].size for delegate in plan.delegates) + named_bytes,
             sorted({operator.name for operator in plan.operators}),
         )
         for plan in program.execution_plan
