@@ -118,7 +118,7 @@ def sizes_of(
         multiplied=sum(blocks) + table,
         trained=sum(blocks) if options.solver.effort.distill and samples else 0,
         file=weight_bytes(decoder, plan),
-        entry=decoder.state_size(1),
+        entry=decoder.state_size(1) - decoder.state_size(0),
         sample_length=sample_length,
         sample_tokens=samples * length / ranks.world(),
         fitted_tokens=min(samples, options.solver.effort.layer_samples or samples) * length / ranks.world(),

@@ -63,6 +63,7 @@ def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str
     past: list[Tensor] = []  # each attention's keys and then its values, like `new`
     new: list[Tensor] = []
     real = Tensor(COUNT, (1,), plain="int32")
+    builder.graph.inputs = [tokens, real]  # those that float16 parts read. `finish` lists all
     states: list[Tensor] = []  # those of the recurrent parts, like `next_states`
     next_states: list[Tensor] = []
     for index, block in enumerate(decoder.blocks):

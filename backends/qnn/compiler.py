@@ -127,7 +127,7 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
     if find_soc(soc).has_cycle_estimate:
         reporting["profile_level"] = qc_schema.QnnExecuTorchProfileLevel.kProfileBasic
     if any(op.output.plain == "float16" for graph in graphs.values() for op in graph.ops):
-        zero_new_memory()  # QNN 2.53 pads such constants with whatever its heap held, and no twin would then match
+        zero_new_memory()  # QNN 2.53 pads such constants with what its heap held, and no twin would match
     with reading_estimates() as estimates:
         manager = qnn.QnnManager(options(soc, shared, **reporting))
         if manager.InitBackend().value or manager.InitContext(list(graphs)).value:
