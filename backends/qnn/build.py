@@ -1,6 +1,7 @@
 """Walks the traced parts over a quantized decoder, to build the methods that a stock runner calls."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from backends.ir.blocks import Carried, attention_branch, side_inputs
@@ -16,6 +17,7 @@ from backends.qnn.parts import layer, stem
 from backends.qnn.recurrent import RECURRENT_VISITORS, with_htp_parts
 from backends.qnn.socs import Soc
 from backends.qnn.visitors import VISITORS, leading, padded
+from runtime.model.block import Block
 from runtime.model.decoder import Decoder
 from runtime.quantized.taps import taps
 from runtime.system.errors import Refusal
@@ -47,48 +49,58 @@ def suits_stock_runner(decoder: Decoder) -> bool:
     return len(shapes) == 1 and not (decoder.recurrent_parts or decoder.config.shares_caches or decoder.layer_inputs)
 
 
+@dataclass
+class StatePorts:
+    """A method's inputs or outputs that hold state, in the order of the layers."""
+
+    keys: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+    recurrent: list[Tensor] = field(default_factory=list)
+
+    def add(self, cache: Sequence[Tensor], recurrent: Sequence[Tensor]) -> None:
+        self.keys += cache[:1]
+        self.values += cache[1:]
+        self.recurrent += recurrent
+
+
+def past_of(block: Block, index: int, length: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs for a block's cache of that many tokens, and for its recurrent parts."""
+    cache, found = [], attention_branch(block)
+    if found and not found[1].config.borrows:
+        heads, dim = found[1].config.n_kv_heads, found[1].config.head_dim
+        cache = [Tensor(f"keys_{index}", (1, heads, dim, length)), Tensor(f"values_{index}", (1, heads, length, dim))]
+    parts = (part for _, part in block.recurrent_parts)
+    return cache, [Tensor(f"{x.name}_{index}", (1, *x.shape), plain=None if taps(x) else FLOAT) for x in parts]
+
+
 def concat_graph(decoder: Decoder, count: int, context: int, constants: dict[str, Tensor]) -> Graph:
     """A method with the contract of Qualcomm's runner, for `count` new tokens."""
     builder, ends = Builder(with_float16(HEAD_VISITORS | RECURRENT_VISITORS), constants), without_blocks(decoder)
     tokens, positions = (Tensor(name, (1, count), plain="int32") for name in ("tokens", "positions"))
     masks = ["mask", "window_mask"] if takes_window_mask(decoder) else ["mask"]
     request = [tokens, *(Tensor(name, (1, 1, count, context)) for name in masks), positions]
+    real = [Tensor(COUNT, (1,), plain="int32")] if decoder.recurrent_parts else []
+    builder.graph.inputs = [tokens, *real]  # those that float16 parts read. `finish` lists all
 
     x, *parts = builder.add(ends, "", stem, request)
     layer_inputs: list[Tensor] = []
     if decoder.layer_inputs:
         rows = Tensor(LOOKED_UP, (1, count, decoder.layer_inputs.table.shape[1]), plain="float32")
         layer_inputs = builder.add(ends, "", side_inputs, [rows, x])
-    carried = Carried(decoder, parts, layer_inputs)
-    past: list[Tensor] = []  # each attention's keys and then its values, like `new`
-    new: list[Tensor] = []
-    real = Tensor(COUNT, (1,), plain="int32")
-    builder.graph.inputs = [tokens, real]  # those that float16 parts read. `finish` lists all
-    states: list[Tensor] = []  # those of the recurrent parts, like `next_states`
-    next_states: list[Tensor] = []
+    carried, past, new = Carried(decoder, parts, layer_inputs), StatePorts(), StatePorts()
     for index, block in enumerate(decoder.blocks):
-        builder.graph.stage, inputs, entries = index, carried.for_block(index, block), 0
-        own = [
-            Tensor(f"{part.name}_{index}", (1, *part.shape), plain=None if taps(part) else FLOAT)
-            for _, part in block.recurrent_parts
-        ]
-        if own:
-            states, inputs, block = [*states, *own], [real, *own, *inputs], with_htp_parts(block, count)
+        builder.graph.stage = index
+        cache, recurrent = past_of(block, index, context - count)
+        inputs = [x, *cache, *(real if recurrent else []), *recurrent, *carried.for_block(index, block)]
         if found := attention_branch(block):
-            name, attention = found
-            block = replaced(block, name, ByHead(attention))
-            if not attention.config.borrows:
-                heads, dim, length = attention.config.n_kv_heads, attention.config.head_dim, context - count
-                past.append(Tensor(f"keys_{index}", (1, heads, dim, length)))
-                past.append(Tensor(f"values_{index}", (1, heads, length, dim)))
-                inputs, entries = [*past[-2:], *inputs], 2
-        outputs = builder.add(block, f"layers.{index}.", layer, [x, *inputs])
-        new += [cast(Heads, each).stacked(builder.graph) for each in outputs[:entries]]
-        next_states += outputs[entries : entries + len(own)]
-        x = carried.take(block, outputs[entries + len(own) :])
+            block = replaced(block, found[0], ByHead(found[1]))
+        results = iter(builder.add(with_htp_parts(block, count), f"layers.{index}.", layer, inputs))
+        past.add(cache, recurrent)
+        new.add([cast(Heads, next(results)).stacked(builder.graph) for _ in cache], [next(results) for _ in recurrent])
+        x = carried.take(block, list(results))
     logits = builder.add(ends, "", Decoder.logits, [x])
-    given = [*request, *past[0::2], *past[1::2], *([real] if states else []), *states]
-    return finish(builder.graph, given, [*logits, *new[0::2], *new[1::2], *next_states])
+    inputs = [*request, *past.keys, *past.values, *real, *past.recurrent]
+    return finish(builder.graph, inputs, [*logits, *new.keys, *new.values, *new.recurrent])
 
 
 def inplace_graph(decoder: Decoder, context: int, constants: dict[str, Tensor]) -> Graph:

@@ -23,7 +23,6 @@ from backends.qnn.methods import Methods
 from backends.qnn.socs import find_soc
 from runtime.qnn.sdk import HTP_LIBRARY
 from runtime.system.errors import HalfbyteError
-from runtime.system.heap import zero_new_memory
 
 LogLevel = qc_schema.QnnExecuTorchLogLevel
 
@@ -126,8 +125,6 @@ def compile_context(path: Path, graphs: dict[str, Graph], soc: str, shared: bool
     reporting = {"log_level": LogLevel.kLogLevelInfo}  # this level prints the DDR summary
     if find_soc(soc).has_cycle_estimate:
         reporting["profile_level"] = qc_schema.QnnExecuTorchProfileLevel.kProfileBasic
-    if any(op.output.plain == "float16" for graph in graphs.values() for op in graph.ops):
-        zero_new_memory()  # QNN 2.53 pads such constants with what its heap held, and no twin would match
     with reading_estimates() as estimates:
         manager = qnn.QnnManager(options(soc, shared, **reporting))
         if manager.InitBackend().value or manager.InitContext(list(graphs)).value:

@@ -42,18 +42,19 @@ def constant(site: Site, values: np.ndarray) -> Tensor:
     return site.constant(name, lambda label: Tensor(label, values.shape, None, values, values.dtype.name))
 
 
-def looked_up(site: Site, vector: np.ndarray) -> Tensor:
-    """A constant vector, gathered from a table at run time, so that the compiler cannot lay it out beforehand.
+def looked_up(site: Site, values: np.ndarray) -> Tensor:
+    """A constant, gathered from a table at run time, so that the compiler cannot lay it out beforehand.
 
-    QNN 2.53 would pad it with whatever its stack held. Verification needs one method whose constants are the same bytes
-    in each compilation, and prefill is made that method, since it does not feel the cost.
+    QNN 2.53 would pad it with whatever its memory held. Verification needs one method whose constants are the same
+    bytes in each compilation, and prefill is made that method, since it does not feel the cost.
     """
-    graph, table = site.graph, constant(site, np.stack([vector, vector]))
+    values = values[None] if values.ndim == 1 else values
+    graph, table = site.graph, constant(site, np.concatenate([values, values]))
     tokens, count = graph.inputs
     zeros = constant(site, np.zeros(tokens.shape[1] + 1, np.int32))
     row = graph.find("first_row") or graph.add("Gather", "first_row", [zeros, count], (1,), "int32", axis=np.int32(0))
     name = f"{table.name}.row"
-    return graph.find(name) or graph.add("Gather", name, [table, row], (1, len(vector)), FLOAT, axis=np.int32(0))
+    return graph.find(name) or graph.add("Gather", name, [table, row], values.shape, FLOAT, axis=np.int32(0))
 
 
 def operand(site: Site, item: Operand) -> Tensor:
@@ -61,7 +62,7 @@ def operand(site: Site, item: Operand) -> Tensor:
         return item
     values = np.array(item.value.cpu().numpy() if isinstance(item, Weight) else [item], np.float16)
     is_prefill = site.graph.inputs[0].shape[1] > 1
-    return looked_up(site, values) if is_prefill and values.ndim == 1 and values.size > 1 else constant(site, values)
+    return looked_up(site, values) if is_prefill and values.size > 1 else constant(site, values)
 
 
 def op(site: Site, kind: str, *inputs: Operand, **params: Any) -> Tensor:

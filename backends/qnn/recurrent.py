@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from backends.ir import graph
 from backends.ir.builder import Site, Weight
 from backends.ir.trace import replaced
-from backends.qnn import constants, float16
+from backends.qnn import float16
 from runtime.model.block import Block
 from runtime.model.delta_net import DeltaRule, Floating, HeadLayout
 from runtime.model.recurrence import Delay, Recurrent, RecurrentState
@@ -30,11 +30,8 @@ row_of_op.register_fake(lambda table, index: table.new_empty(1, *table.shape[1:]
 
 
 def row_of(site: Site, table: Weight, index: graph.Tensor) -> graph.Tensor:
-    if table.value.is_floating_point():
-        source = float16.operand(site, table)
-    else:
-        name = f"{table.name}_{len(table.value)}"
-        source = site.constant(name, lambda label: constants.integers(label, table.value))
+    values = table.value.cpu().numpy()
+    source = float16.constant(site, values.astype(np.float16) if table.value.is_floating_point() else values)
     return site.add("Gather", [source, index], source.plain, axis=np.int32(0))
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 from functools import cache
 
-TRIM_THRESHOLD, MMAP_THRESHOLD, PERTURB = -1, -3, -6  # mallopt's parameters
+TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 TRIM_SECONDS = 8
 KERNELS = 64  # kept by oneDNN. It makes one for each shape, and attention has a new shape at every token
 PAGEOUT = 21  # madvise's
@@ -46,9 +46,3 @@ def page_out(address: int, size: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         start = address - address % mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), PAGEOUT)
-
-
-def zero_new_memory() -> None:
-    """From now on, in this process. It costs a pass over each allocation."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(PERTURB, 0xFF)  # new memory gets this byte's complement
