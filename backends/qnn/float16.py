@@ -13,6 +13,7 @@ from backends.ir.builder import Site, Weight
 from backends.ir.graph import Tensor
 from backends.qnn import constants
 from backends.qnn.visitors import TILE, encoding_of, sliced
+from runtime.system.errors import Refusal
 
 aten = torch.ops.aten
 FLOAT = "float16"
@@ -146,10 +147,11 @@ def with_float16(visitors: dict[Any, Callable[..., Any]]) -> dict[Any, Callable[
         def visit(site: Site, *arguments: Any, **options: Any) -> Any:
             flat: list[Any] = []
             fx.node.map_aggregate(arguments, flat.append)
-            floats = target not in visitors or any(
-                isinstance(x, Tensor) and x.plain in (FLOAT, "float32") for x in flat
-            )
-            return (ARITHMETIC if floats else visitors)[target](site, *arguments, **options)
+            if any(isinstance(x, Tensor) and x.plain in (FLOAT, "float32") for x in flat):
+                return ARITHMETIC[target](site, *arguments, **options)
+            if target not in visitors:
+                raise Refusal(f"No visitor builds {target}, which {site.name} needs.")
+            return visitors[target](site, *arguments, **options)
 
         return visit
 

@@ -41,6 +41,7 @@ OURS = {
     "de-zh": "--languages de,zh",
     "max": "--effort max",
     "max-4m-tokens": "--effort max --calibration_samples 16384",
+    "max-8m-tokens": "--effort max --calibration_samples 32768",
     "head-8": "--seed 2 --head-bits 8",
     "head-4": "--head-bits 4",
     "blocks-32": "-G 32",

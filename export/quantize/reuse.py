@@ -90,7 +90,8 @@ def round_activations(model: Model, options: QuantizeOptions, documents: list[Do
         if layer.quantized is None:
             solve_tall(layer, layer.matrix, Grid(8), SOLVERS["rtn"])
     if target.static is None:
-        quantize_activations(model, None, target)
+        if not (target.rounds_per_token and decoder.lm_head.dynamic):  # else it rounds as when it was checked
+            quantize_activations(model, None, target)
     elif documents or activations.cache_bits(decoder) not in target.static.cache_widths:
         if not documents and (used := model.history.calibration) and used.documents_digest:
             note("The activation ranges are measured again, without your calibration data. Give it again to use it.")

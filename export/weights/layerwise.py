@@ -52,6 +52,7 @@ from runtime.system.progress import track
 from runtime.system.shares import own_share
 
 FREQUENCY_TOKENS = 512  # positions on which the head's rarest tokens are found
+RARE_CHANCE = 1 / 3  # the most that those may have together. In a small vocabulary, few tokens are rare
 PROBE_ROWS = 32
 
 
@@ -162,4 +163,5 @@ class LayerwiseFit:
         logits = self.exact.source.cap(torch.cat([linear(rows, self.exact.head(span)) for span in spans], 1))
         probabilities = logits.softmax(-1).mean(0)
         by_band = collectives.all_reduce(torch.stack([probabilities[span].sum() for span in spans]))
-        return by_band.argsort()[: int(self.rare_share * len(spans))].tolist()
+        chances, order = (by_band / by_band.sum()).sort()
+        return order[chances.cumsum(0) <= RARE_CHANCE][: int(self.rare_share * len(spans))].tolist()

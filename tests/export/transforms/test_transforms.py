@@ -5,7 +5,7 @@ import tiny
 from eval.metrics import divergence
 from export import transforms
 from export.solvers import rtn
-from export.transforms.balance import balance_hidden_channels, balance_readers
+from export.transforms.balance import balance_readers, balance_writer
 from export.transforms.keys import scale_keys
 from export.transforms.norms import fold_norm
 from export.transforms.values import balance_values
@@ -18,7 +18,7 @@ TRANSFORMS = {
     "fold norms": lambda block: list(map(fold_norm, block.branches)),
     "balance values": lambda block: balance_values(block.self_attn, torch.linalg.qr(torch.randn(2, 32, 32)).Q),
     "balance readers": lambda block: list(map(balance_readers, block.branches)),
-    "balance the MLP": lambda block: balance_hidden_channels(block.mlp),
+    "balance the MLP": lambda block: balance_writer(block.mlp),
     "balance keys": lambda block: scale_keys(block.self_attn, (torch.rand(2, 16) + 0.1).repeat(1, 2)),
 }
 
@@ -125,7 +125,7 @@ def test_balanced_columns_undo_uneven_mlp_channels(source, monkeypatch):
         block.mlp.up_proj.weight /= sizes[:, None]
         block.mlp.down_proj.weight *= sizes
     balanced = rounding_kl(source, "down_proj")
-    monkeypatch.setattr(transforms, "balance_hidden_channels", lambda _mlp: None)
+    monkeypatch.setattr(transforms, "balance_writer", lambda _mlp: None)
     assert balanced < 0.3 * rounding_kl(source, "down_proj")
 
 
