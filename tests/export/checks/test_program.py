@@ -51,16 +51,16 @@ def compiler():
 
 
 def stick_xnnpack_rope(monkeypatch, first, methods=(FORWARD, FORWARD_FROM)):
-    embed = xnnpack_lower.Writer.embed
+    number = xnnpack_lower.ChunkWriter.number
 
     def stuck(writer, *arguments):
         constant = writer.method.constant
         if writer.method.name in methods:  # the one constant of four axes is the list of positions
             writer.method.constant = lambda data: constant(data.clip(max=first) if data.ndim == 4 else data)
-        embed(writer, *arguments)
+        number(writer, *arguments)
         writer.method.constant = constant
 
-    monkeypatch.setattr(xnnpack_lower.Writer, "embed", stuck)
+    monkeypatch.setattr(xnnpack_lower.ChunkWriter, "number", stuck)
 
 
 def verified_on_cpu(model, folder, built=None):

@@ -84,7 +84,7 @@ def test_any_odd_value_in_a_config_is_refused_or_gives_finite_tables(checkpoint,
             config = parse_config(base | change)
             assert all(table.isfinite().all() for table in config.rope.tables(64)), change
             assert (
-                config.blocks[0].branches[0].mixer.n_kv_heads > 0
+                all(getattr(block.branches[0].mixer, "n_kv_heads", 1) > 0 for block in config.blocks)
                 and config.norm_eps > 0
                 and 0 < config.attention_scale < 2
             ), change
