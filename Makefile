@@ -2,7 +2,7 @@ PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: install demo runner test lint
+.PHONY: install demo runner test arm arm-wheels lint
 
 install: $(READY)
 
@@ -21,6 +21,16 @@ runner: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+arm-wheels: build/arm-wheels
+
+build/arm-wheels: $(READY)
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --no-compile --constraint requirements.lock --target $@ \
+		--platform manylinux_2_28_aarch64 executorch pytorch-tokenizers
+
+arm: build/arm-wheels
+	HALFBYTE_ALL_ARM=1 $(BIN)/python -m pytest -q tests/runtime/library/test_arm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

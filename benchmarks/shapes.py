@@ -22,11 +22,13 @@ SHAPES = {  # the values of KEYS, then the vocabulary
     "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256),
     "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
     "small": (256, 768, 4, 4, 2, 2048),
+    "gemma-3-270m": (640, 2048, 18, 4, 1, 262144),
     "lfm2-350m": (1024, 6656, 16, 16, 8, 65536),
     "qwen3.5-0.8b": (1024, 3584, 24, 8, 2, 248320),
     "gemma-4-e2b": (1536, 6144, 35, 8, 1, 262144),
 }
 FAMILIES = {  # the settings of those that are not Llamas
+    "gemma-3-270m": {"model_type": "gemma3_text", "sliding_window": 512},
     "lfm2-350m": {"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
     "qwen3.5-0.8b": {"model_type": "qwen3_5_text", "linear_num_value_heads": 16, "tie_word_embeddings": True},
     "gemma-4-e2b": {

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from backends.target import Target
+from export.app.chat_proof import CompiledTemplate, compile_template
+from export.app.index import write_index
 from export.checks import remedies
 from export.checks.quality import check, find_reference
 from export.checks.tokenizer import ship_tokenizer
@@ -55,7 +57,7 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
         with stage("Preflight"):
             job = preflight(recipe, model, device, shop.folder)
             destination.check_apart(folder, input_paths(job.model))
-            phone_text = stage_tokenizer(job, staged)
+            phone_text, template = stage_text(job, staged) or (None, None)
         settings, work = job.settings, work_for(job, shop, device)
 
         with explaining_stops():
@@ -72,10 +74,11 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
                 save_model(model, staged / bundle.QUANTIZED, settings.output.save_format)
 
             crash, output, target = None, settings.output, settings.output.lowers_for
-            if target and judge(manifest).status is not Status.FAILED:
+            if target and phone_text and template and judge(manifest).status is not Status.FAILED:
                 try:
                     program = compile_program(model, target, staged, output.verifies, work)
                     manifest = replace(manifest, target=program, phone_text=phone_text)
+                    write_index(staged, program, model.tokenizer, phone_text, template)
                     manifest = verified(model, target, output, manifest, reference.model, staged)
                 except HalfbyteError as error:
                     crash, manifest = error, replace(manifest, failure=without_folders(str(error)))
@@ -138,18 +141,19 @@ def work_for(job: Job, shop: Work, device: torch.device) -> Work:
     return work
 
 
-def stage_tokenizer(job: Job, staged: Path) -> PhoneText | None:
-    """Begin the bundle with its tokenizer. If there will be a program, try the tokenizer as a phone would."""
+def stage_text(job: Job, staged: Path) -> tuple[PhoneText, CompiledTemplate] | None:
+    """Begin the bundle with its tokenizer. If there will be a program, try that and the template as a phone would."""
     shutil.rmtree(staged, ignore_errors=True)  # what a stopped run left half written
     staged.mkdir()
-    target = job.settings.output.lowers_for
-    if target and ranks.is_first():
-        text = ship_tokenizer(job.model.tokenizer, staged, target.runner_settings(job.model.decoder))
-        if target.has_stock_runner(job.model.decoder):
-            return text
-        return replace(text, own_runner_only=True, android_module=False, runner_mismatch=None)
-    job.model.tokenizer.save(staged)
-    return None
+    target, tokenizer = job.settings.output.lowers_for, job.model.tokenizer
+    if not (target and ranks.is_first()):
+        tokenizer.save(staged)
+        return None
+    text = ship_tokenizer(tokenizer, staged, target.runner_settings(job.model.decoder))
+    if not target.has_stock_runner(job.model.decoder):
+        text = replace(text, own_runner_only=True, android_module=False, runner_mismatch=None)
+    template = compile_template(tokenizer)
+    return replace(text, chats_proved=template.chats, chat_limits=template.limits), template
 
 
 @contextmanager

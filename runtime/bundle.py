@@ -16,6 +16,7 @@ from runtime.system.errors import Refusal
 
 MANIFEST = "manifest.json"
 REPORT = "report.html"
+INDEX = "halfbyte.json"  # for the chat library
 QUANTIZED = "quantized"
 
 

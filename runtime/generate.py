@@ -33,6 +33,9 @@ def parser() -> terminal.Parser:
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy; 1 with --top_k or --top_p")
     add("--top_k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top_p", type=float, metavar="P", help="draw from the fewest tokens whose chances add up to P")
+    add(
+        "--repetition_penalty", type=float, default=1.0, metavar="R", help="above 1, tokens of the text are less likely"
+    )
     add("--seed", type=int, default=0, help="the same seed gives the same text (default: %(default)s)")
     add("--num_beams", type=terminal.positive, default=1, metavar="N", help="beam search, printed when it ends")
     add("--no_speculate", action="store_true", help="never check several guessed tokens in one call")
@@ -71,7 +74,8 @@ def command(args: argparse.Namespace) -> None:
     from runtime.system.progress import note
 
     temperature = float(bool(args.top_k or args.top_p)) if args.temperature is None else args.temperature
-    decoding = Decoding(Sampling(temperature, args.top_k, args.top_p, args.seed), args.num_beams, not args.no_speculate)
+    sampling = Sampling(temperature, args.top_k, args.top_p, args.seed, args.repetition_penalty)
+    decoding = Decoding(sampling, args.num_beams, not args.no_speculate)
     model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     tokenizer = model.tokenizer.with_template_options(options)
     talk = Conversation(tokenizer, model.context, args.chat, args.system)
@@ -85,6 +89,8 @@ def command(args: argparse.Namespace) -> None:
             seconds, written = time.perf_counter() - began, len(talk.answer)
             kept = f" ({talk.reused} more were in the cache)" if talk.reused else ""
             note(f"{talk.read} tokens read{kept} and {written} written in {seconds:.1f} s {engine.label}.")
+            if talk.dropped:
+                note(f"Oldest turns dropped to make room: {talk.dropped}.")
             if talk.is_full:
                 note(f"The context is full at {model.context} tokens, so the text stops here.")
             elif written == args.max_new_tokens:

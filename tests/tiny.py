@@ -1,11 +1,8 @@
 """Tiny checkpoints, written by Transformers, with logits peaked enough that a fault shows."""
 
 import json
-import sysconfig
 from contextlib import contextmanager
-from pathlib import Path
 
-import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -33,10 +30,6 @@ GEMMA_4 |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": TOK
 # The lead, in nats, that a greedy token needs before a test may expect it from two engines, or on every processor.
 CLEAR_MARGIN = 2.0  # where either side rounds its activations, or computes in bfloat16
 FLOAT_MARGIN = 0.005  # where both compute in float32, and so agree within 0.0001
-needs_libpython = pytest.mark.skipif(
-    not any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"libpython{sysconfig.get_python_version()}*.so")),
-    reason="the runner's text and llama:: kernels need a shared libpython",
-)
 SINKS = (0, 17)  # BOS, and a full stop
 ECHO_LAGS = (2, 13)  # how far back each layer of the echo model looks
 ECHO_LETTERS, FIRST_LETTER = 32, 64  # it writes only these ids, which are plain ASCII

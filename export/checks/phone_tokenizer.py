@@ -24,6 +24,7 @@ from functools import cache
 from itertools import groupby, permutations
 from typing import Any
 
+from runtime.tokenizer.controls import byte_level_spelling, spelled_mark
 from runtime.tokenizer.tokenizer import STOPS, Tokenizer
 
 Step = dict[str, Any]  # of a normalizer, a pre-tokenizer or a decoder
@@ -137,6 +138,10 @@ def split_step(pattern: str, whole: Sequence[str] = ()) -> Step:
     return {"type": "Split", "pattern": {"Regex": total}, "behavior": "Isolated", "invert": False}
 
 
+def cut_at(mark: str) -> Step:
+    return {"type": "Split", "pattern": {"String": mark}, "behavior": "Removed", "invert": False}
+
+
 def phone_pre_tokenizers(steps: list[Step], inlined: Sequence[str]) -> list[Step]:
     rewritten = [split_step(any_of(inlined))] if inlined else []
     for position, step in enumerate(steps):
@@ -179,12 +184,6 @@ def bos_processor(name: str, index: int) -> Step:
 
 def hints_at_eos(token: AddedToken) -> bool:
     return any(hint in token["content"] for hint in EOS_HINTS)
-
-
-def byte_level_spelling(text: str) -> str:
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    return ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
 
 
 @dataclass(frozen=True)
@@ -311,7 +310,8 @@ def phone_form(tokenizer: Tokenizer, bos: Sequence[int], aliases: dict[str, int]
     normalizers += phone_normalizers(pipeline, inlined, runs)
     pre_tokenizers = phone_pre_tokenizers(pipeline.pre_tokenizers, [pipeline.piece(token) for token in inlined])
     if runs:
-        pre_tokenizers.insert(0, {"type": "Split", "pattern": {"String": CUT}, "behavior": "Removed", "invert": False})
+        pre_tokenizers.insert(0, cut_at(CUT))
+    pre_tokenizers.append(cut_at(spelled_mark(source["pre_tokenizer"])))  # see runtime/tokenizer/controls.py
     return source | {
         "truncation": None,
         "padding": None,

@@ -13,6 +13,7 @@ from runtime.records.phone_text import PhoneText
 from runtime.system.child import Child
 from runtime.system.errors import HalfbyteError, Refusal
 from runtime.system.files import read_text
+from runtime.tokenizer.controls import MARK
 from runtime.tokenizer.native import Reading
 from runtime.tokenizer.tokenizer import QUESTION, SYSTEM, Tokenizer
 
@@ -57,8 +58,9 @@ def trials(tokenizer: Tokenizer) -> list[Sample]:
     added = [token.content for token in tokenizer.backend.added_tokens_decoder.values()]
     tried = dict.fromkeys(added[:ADDED_TOKENS_TRIED] + added[-ADDED_TOKENS_TRIED:])
     beside_text = [f"{name}a{name} b {name}\n{name}{name}  c" for name in tried]
+    escaped = [tokenizer.escape_message(text) for text in [*beside_text, *tried]]
     found = []
-    for text in [*chats(tokenizer), *SAMPLES, *beside_text, *read_text(BUILT_IN).split("\n\n")]:
+    for text in [*chats(tokenizer), *SAMPLES, *beside_text, *escaped, *read_text(BUILT_IN).split("\n\n")]:
         with suppress(Refusal):  # the text holds a token that the model has no row for
             found.append(Sample(text, tokenizer.encode(text)))
     return found
@@ -99,7 +101,7 @@ def text_mismatch(tokenizer: Tokenizer, tried: Sequence[Sample], reading: Readin
     for trial, streamed in zip(tried, reading.streamed, strict=True):
         # A stream cannot know that it is at a text's start, where SentencePiece drops one space.
         expected = tokenizer.backend.backend_tokenizer.decode(trial.ids, skip_special_tokens=False)
-        if streamed not in (trial.text, expected, f" {expected}"):
+        if streamed not in (trial.text.replace(MARK, ""), expected, f" {expected}"):
             wrong.append(trial)
     if wrong:
         return f"decodes {len(wrong)} of {len(tried)} texts wrongly, such as {wrong[0].text[:40]!a}"

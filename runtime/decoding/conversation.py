@@ -1,53 +1,77 @@
-"""Turns text into prompts and answers, and keeps the messages of a chat."""
+"""Turns text into prompts and answers, and keeps the turns of a chat. `runtime/library/chat.cpp` has the same rules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from runtime.decoding.loop import DEFAULT, Decoding, check_prompt, generate, stream
 from runtime.engines.engine import Engine
 from runtime.system.errors import Refusal
 from runtime.tokenizer.tokenizer import Message, Tokenizer
 
+ANSWER_SHARE = 4  # before an answer starts, turns are dropped until it has 1 / this of the context
+
 
 class Conversation:
-    """With `chat`, each text is a turn in the model's template. Without, each is continued by itself."""
+    """With `chat`, each text is a turn in the model's template. Without, each is continued by itself.
+
+    A chat goes on past the context: its oldest turns are dropped, and its system message stays.
+    """
 
     def __init__(self, tokenizer: Tokenizer, context: int, chat: bool, system: str | None = None) -> None:
         self.tokenizer, self.context, self.chat = tokenizer, context, chat
-        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.system = [{"role": "system", "content": tokenizer.escape_special(system)}] if system else []
+        self.turns: list[Message] = []  # each message, and then its answer
+        # Of the latest answer:
         self.answer: list[int] = []
-        self.reused = self.read = 0  # tokens of the latest prompt that the cache had, and that it lacked
+        self.reused = self.read = 0  # tokens of its prompt that the cache had, and that it lacked
+        self.dropped = 0  # turns that made room for it
+
+    def encode(self, text: str, turns: Sequence[Message]) -> list[int]:
+        if self.chat:
+            return self.tokenizer.encode_chat([*self.system, *turns, {"role": "user", "content": text}])
+        return self.tokenizer.prefix + self.tokenizer.encode(text)
 
     def prompt(self, text: str) -> list[int]:
-        messages = [*self.messages, {"role": "user", "content": text}]
+        """With no earlier turn. A text that cannot be answered even so is refused."""
         try:
-            "".join(message["content"] for message in messages).encode()
+            "".join([text, *(message["content"] for message in self.system)]).encode()
         except UnicodeEncodeError as error:
             raise Refusal("The prompt is not valid UTF-8. Check the terminal's encoding.") from error
-        tokenizer = self.tokenizer
-        prompt = tokenizer.encode_chat(messages) if self.chat else tokenizer.prefix + tokenizer.encode(text)
-        if len(prompt) > self.context and any(message["role"] == "assistant" for message in messages):
-            raise Refusal(
-                f"The context is full: this chat now has {len(prompt)} tokens, and it holds {self.context}.\n"
-                "Start a new chat, or use a longer --max_seq_len."
-            )
-        check_prompt(prompt, self.context)
+        check_prompt(prompt := self.encode(text, []), self.context)
+        return prompt
+
+    def make_room(self, text: str, limit: int) -> list[int]:
+        """The prompt, without the oldest turns that must go.
+
+        All that follows a dropped turn is read again. So that the next few turns need not be, more go at once.
+        """
+        share = self.context // ANSWER_SHARE
+        room, spare = len(self.answer) + min(share, limit - len(self.answer)), 0
+        while len(prompt := self.encode(text, self.turns)) + room + spare > self.context and self.turns:
+            del self.turns[:2]
+            self.dropped += 1
+            spare = share if len(self.turns) > 2 else 0  # the latest turn goes only if it must
         return prompt
 
     def reply(self, engine: Engine, text: str, limit: int, decoding: Decoding = DEFAULT) -> Iterator[str]:
         """A template may rewrite earlier turns, so the cache is kept as far as the tokens agree, and no further."""
-        prompt = self.prompt(text)
-        unread = engine.reuse(prompt)
-        self.reused, self.read, self.answer = engine.position, len(unread), []
+        self.prompt(text)
+        self.answer, self.dropped = [], 0
 
-        def tokens() -> Iterator[int]:
-            for token in generate(engine, self.tokenizer, unread, limit, decoding):
+        def tokens(prompt: list[int]) -> Iterator[int]:
+            unread = engine.reuse(prompt + self.answer)
+            self.reused = min(engine.position, len(prompt))
+            self.read = len(prompt) - self.reused
+            for token in generate(engine, self.tokenizer, unread, limit - len(self.answer), decoding):
                 self.answer.append(token)
                 yield token
+            if self.is_full and self.turns and len(self.answer) < limit:
+                yield from tokens(self.make_room(text, limit))
 
-        yield from stream(self.tokenizer, prompt, tokens())
-        if self.chat:
-            said = self.tokenizer.decode(self.answer)
-            self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
+        first = self.make_room(text, limit)
+        yield from stream(self.tokenizer, first, tokens(first))
+        said = self.tokenizer.escape_special(self.tokenizer.decode(self.answer))
+        if self.chat and said:  # some templates reject an empty answer
+            self.turns += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
 
     @property
     def is_full(self) -> bool:

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from runtime.decoding import beams
-from runtime.decoding.sampling import GREEDY, Sampling
+from runtime.decoding.sampling import GREEDY, Sampler, Sampling
 from runtime.decoding.tree_drafts import TreeDrafter
 from runtime.engines.engine import Engine, Tree
 from runtime.system.errors import Refusal
@@ -22,6 +20,8 @@ class Decoding:
     def __post_init__(self) -> None:
         if self.beams > 1 and self.sampling.temperature:
             raise Refusal("Beam search draws nothing. Drop --num_beams, or --temperature, --top_k and --top_p.")
+        if self.beams > 1 and self.sampling.repetition_penalty != 1:
+            raise Refusal("Beam search takes no penalty. Drop --num_beams or --repetition_penalty.")
 
 
 DEFAULT = Decoding()
@@ -49,11 +49,10 @@ def generate(
     if decoding.beams > 1:
         yield from beams.search(engine, logits[0], decoding.beams, left, vocabulary, stops)
         return
-    # The turns of a chat share a seed, and must not share their random numbers.
-    generator = torch.Generator().manual_seed(hash((decoding.sampling.seed, engine.position)))
+    sampler = Sampler(decoding.sampling, engine.held)
     pays = decoding.speculate and engine.draft_cost < 1
     drafter = TreeDrafter(engine.drafts, engine.held, engine.draft_cost) if pays else None
-    chosen = [decoding.sampling.choose(logits[0, :vocabulary], generator)]
+    chosen = [sampler.choose(logits[0, :vocabulary])]
     while True:
         for token in chosen:
             if token in stops:
@@ -66,7 +65,7 @@ def generate(
         node: int | None = 0
         while node is not None:  # down the tree, for as long as it holds the token that is chosen
             path.append(node)
-            chosen.append(decoding.sampling.choose(logits[node], generator))
+            chosen.append(sampler.choose(logits[node]))
             node = None if chosen[-1] in stops else tree.child(node, chosen[-1])
         engine.keep(tree, path)
         if drafter:

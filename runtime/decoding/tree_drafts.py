@@ -1,4 +1,4 @@
-"""Guesses a tree of next tokens, with no second model. `runtime/runner/drafter.cpp` does the same on a phone.
+"""Guesses a tree of next tokens, with no second model. `runtime/library/drafter.cpp` does the same on a phone.
 
 The guesses come from what the model predicted before, after the same last one, two and three tokens. The export stores
 that for its built-in calibration text (`runtime.model.draft_table`). The drafter adds the prompt, and the logits of

@@ -21,7 +21,7 @@ def check_soc(compiled: str, found: str | None) -> None:
 
 def runner_abi(runner: Path) -> str:
     if not runner.is_file():
-        raise Refusal(f"There is no runner at {runner}. Build it as docs/phones.md says, or name it with --runner.")
+        raise Refusal(f"There is no runner at {runner}. Build it as docs/library.md says, or name it with --runner.")
     with runner.open("rb") as file:
         header = file.read(20)
     machine = int.from_bytes(header[18:], "little")
@@ -32,4 +32,4 @@ def runner_abi(runner: Path) -> str:
 
 def check_abi(built: str, found: str) -> None:
     if built != found:
-        raise Refusal(f"The runner was built for {built}, but the phone is {found}. Build it as docs/phones.md says.")
+        raise Refusal(f"The runner was built for {built}, but the phone is {found}. Build it as docs/library.md says.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-OWN_RUNNER_ONLY = "only halfbyte_runner can drive this model. For TextLLMRunner, export with -qmode 8da4w"
+OWN_RUNNER_ONLY = "only libhalfbyte can drive this model. For TextLLMRunner, export with -qmode 8da4w"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class PhoneText:
     runner_adds_bos: bool | None = None  # whether a runner that asks for BOS gets one; Qualcomm's always asks
     android_module: bool | None = None  # whether Android's LlmModule can run the program
     own_runner_only: bool = False
+    chats_proved: int | None = None  # on how many the chat library's form of the template was compared with Jinja
+    chat_limits: tuple[str, ...] = ()  # what that form cannot do, for which an app must render the template itself
 
     def gaps(self) -> list[str]:
         """What ships and was not shown to be right."""
@@ -31,11 +33,19 @@ class PhoneText:
         tokenizer = self.tokenizer_file
         if self.tokenizer_texts and not self.tokenizer_mismatch:
             tokenizer += f", right both ways in ExecuTorch's C++ library on {self.tokenizer_texts} texts"
+        rows = [("Tokenizer", tokenizer), ("Chat library", self.chat_library())]
         if self.own_runner_only:
-            return [("Tokenizer", tokenizer), ("Stock runner", f"none: {OWN_RUNNER_ONLY}")]
+            return [*rows, ("Stock runner", f"none: {OWN_RUNNER_ONLY}")]
         if text_runner:
-            return [("Tokenizer", tokenizer), ("Stock runner", "TextLLMRunner (Android's LlmModule)")]
-        return [("Tokenizer", tokenizer), ("Stock runner", self.qualcomm_runner()), ("Android", self.android())]
+            return [*rows, ("Stock runner", "TextLLMRunner (Android's LlmModule)")]
+        return [*rows, ("Stock runner", self.qualcomm_runner()), ("Android", self.android())]
+
+    def chat_library(self) -> str:
+        if self.chats_proved is None:
+            return "this bundle has no halfbyte.json; export its quantized/ folder again"
+        if not self.chats_proved:
+            return " ".join(["the app must pass rendered text.", *self.chat_limits])
+        return " ".join([f"it writes what the chat template does, on {self.chats_proved} chats.", *self.chat_limits])
 
     def qualcomm_runner(self) -> str:
         if self.tokenizer_texts is None:  # the version stored then took no account of the window mask

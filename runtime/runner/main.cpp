@@ -1,45 +1,28 @@
-// Decodes greedily from a `.pte`, and reports the tokens and the timings.
+// A thin client of libhalfbyte: it streams each answer, and then reports its tokens and timings.
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
-#include <cstring>
-#include <filesystem>
+#include <iostream>
+#include <memory>
 
-#include "engine.h"
 #include "options.h"
-#include "text.h"
 
-namespace halfbyte {
 namespace {
 
-std::unique_ptr<Engine> open_engine(Program& program, const std::string& path) {
-  if (auto engine = open_concat(program)) return engine;
-  if (auto engine = open_forward(program)) return engine;
-  throw Refusal(path + " has neither prefill_forward with kv_forward, nor forward with get_max_seq_len.\n" +
-                "Give a model.pte that export.llama wrote.");
+const char* const ENDS[] = {"stop", "limit", "context", "cancelled"};
+
+void check(halfbyte_status status) {
+  if (status == HALFBYTE_FAILED) throw std::runtime_error(halfbyte_error());
+  if (status != HALFBYTE_OK) throw Refusal(halfbyte_error());
 }
 
-void check_prompt(const Ids& prompt, const Engine& engine) {
-  using std::to_string;
-  if (prompt.empty()) throw Refusal("The prompt has no tokens. Lengthen it.");
-  if (prompt.size() > size_t(engine.context)) {
-    throw Refusal("The prompt has " + to_string(prompt.size()) + " tokens, but the context holds " +
-                  to_string(engine.context) + ". Shorten it.");
-  }
-  if (const int64_t id = *std::max_element(prompt.begin(), prompt.end()); id >= engine.vocabulary) {
-    throw Refusal("The prompt holds id " + to_string(id) + ", but the model has " + to_string(engine.vocabulary) +
-                  " tokens. Use the bundle's own tokenizer.");
-  }
-}
+const char* text_of(const std::optional<std::string>& text) { return text ? text->c_str() : nullptr; }
 
-Ids stop_tokens(Program& program) {
-  return program.constants(program.has("get_eos_ids") ? "get_eos_ids" : "get_eos_id");
-}
-
-std::string json(const Ids& ids) {
+std::string json(const int32_t* ids, size_t count) {
   std::string items;
-  for (const int64_t id : ids) items += (items.empty() ? "" : ", ") + std::to_string(id);
+  for (size_t at = 0; at < count; ++at) items += (at ? ", " : "") + std::to_string(ids[at]);
   return "[" + items + "]";
 }
 
@@ -51,66 +34,69 @@ FILE* claim_stdout() {
   return out;
 }
 
-void generate(const Options& options) {
-  for (const auto& path : {options.model, options.tokenizer}) {
-    if (!path.empty() && !std::filesystem::is_regular_file(path)) throw Refusal(path + " is not a file. See --help.");
-  }
+void configure(halfbyte_chat* chat, const Options& options) {
+  halfbyte_settings settings;
+  check(halfbyte_get_settings(chat, &settings));
+  if (!settings.temperature && (options.top_k || options.top_p)) settings.temperature = 1;
+  settings.temperature = options.temperature.value_or(settings.temperature);
+  settings.top_k = options.top_k.value_or(settings.top_k);
+  settings.top_p = options.top_p.value_or(settings.top_p);
+  settings.repetition_penalty = options.repetition_penalty.value_or(settings.repetition_penalty);
+  settings.seed = options.seed, settings.max_new_tokens = options.limit, settings.speculate = options.speculate;
+  if (options.stops) settings.stop_tokens = options.stops->data(), settings.stop_count = options.stops->size();
+  check(halfbyte_set_settings(chat, &settings));
+}
+
+void print(const char* text, size_t size, void* out) { fwrite(text, 1, size, static_cast<FILE*>(out)); }
+
+void report(const halfbyte_answer& answer, double load_seconds, bool has_text, FILE* out) {
+  if (has_text) fputs("\n", out);
+  if (answer.dropped_turns) fprintf(stderr, "Oldest turns dropped to make room: %d.\n", answer.dropped_turns);
+  if (answer.end == HALFBYTE_END_CONTEXT) fputs("The context is full. For more, export with a larger --max_seq_len.\n", stderr);
+  fprintf(out, R"({"prompt": %s, "tokens": %s, "end": "%s", )", json(answer.prompt, answer.prompt_count).c_str(),
+          json(answer.tokens, answer.token_count).c_str(), ENDS[answer.end]);
+  fprintf(out, R"("cached": %zu, "dropped_turns": %d, "decode_calls": %d, )", answer.cached_count, answer.dropped_turns,
+          answer.decode_calls);
+  fprintf(out, R"("load_s": %g, "prefill_s": %g, "decode_s": %g, "decode_model_s": %g})" "\n", load_seconds,
+          answer.prefill_seconds, answer.decode_seconds, answer.decode_model_seconds);
+}
+
+void run(const Options& options) {
   FILE* out = claim_stdout();
-  const double began = now();
-  Program program(options.model, options.verbose);
-  const Tokenizer tokenizer = options.tokenizer.empty() ? Tokenizer() : open_tokenizer(options.tokenizer);
-  Ids prompt = options.ids;
-  if (!options.prompt.empty()) {
-    for (const int64_t id : tokenizer.encode(options.prompt)) prompt.push_back(id);
-  }
-  const auto engine = open_engine(program, options.model);
-  check_prompt(prompt, *engine);
-  if (!options.speculate) engine->drafter.reset();
-  const Ids stops = options.stops.value_or(stop_tokens(program));
+  const auto began = std::chrono::steady_clock::now();
+  const halfbyte_options opening = {text_of(options.soc), text_of(options.tokenizer), options.verbose};
+  halfbyte_chat* chat;
+  check(halfbyte_open(options.model.c_str(), &opening, &chat));
+  const std::unique_ptr<halfbyte_chat, decltype(&halfbyte_close)> owner(chat, halfbyte_close);
+  const double load_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  configure(chat, options);
 
-  const double loaded = now();
-  Ids tokens = {engine->feed(prompt)};
-  const double prefilled = now();
-  program.busy = 0;
-  const char* end = nullptr;
-  int calls = 0;
-  int64_t previous = prompt.back();
-  for (size_t shown = 0; !end; ++shown) {
-    if (shown == tokens.size()) {
-      const int most = std::min<int64_t>(options.limit - shown, engine->context - engine->position);
-      const Ids more = engine->drafter ? engine->speculate(previous, most, stops) : Ids{engine->feed({previous})};
-      tokens.insert(tokens.end(), more.begin(), more.end());
-      ++calls;
-    }
-    const int64_t token = tokens[shown];
-    const bool stop = std::count(stops.begin(), stops.end(), token);
-    if (tokenizer.decode && !stop) fputs(tokenizer.decode(previous, token).c_str(), out);
-    if (stop) end = "stop";
-    else if (int64_t(shown) + 1 == options.limit) end = "limit";
-    else if (prompt.size() + shown == size_t(engine->context)) end = "context";
-    previous = token;
+  halfbyte_answer answer;
+  if (!options.chat) {
+    check(halfbyte_complete(chat, options.ids.data(), options.ids.size(), text_of(options.prompt), print, out, &answer));
+    return report(answer, load_seconds, options.tokenizer || *answer.text, out);
   }
-  const double decoded = now();
-
-  if (tokenizer.decode) fputs("\n", out);
-  if (!strcmp(end, "context")) fputs("The context is full. For more, export with a larger --max_seq_len.\n", stderr);
-  fprintf(out, R"({"prompt": %s, "tokens": %s, "end": "%s", )", json(prompt).c_str(), json(tokens).c_str(), end);
-  fprintf(out, R"("decode_calls": %d, )", calls);
-  fprintf(out, R"("load_s": %g, "prefill_s": %g, "decode_s": %g, "decode_model_s": %g})" "\n", loaded - began,
-          prefilled - loaded, decoded - prefilled, program.busy);
+  const auto send = [&](const std::string& message) {
+    check(halfbyte_send(chat, message.c_str(), print, out, &answer));
+    report(answer, load_seconds, true, out);
+  };
+  check(halfbyte_start(chat, text_of(options.system)));
+  if (options.prompt) return send(*options.prompt);
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line.find_first_not_of(" \t\r") != line.npos) send(line.substr(0, line.find_last_not_of('\r') + 1));
+  }
 }
 
 }  // namespace
-}  // namespace halfbyte
 
 int main(int argc, char** argv) {
   try {
-    const auto options = halfbyte::parse(argc, argv);
-    if (options.help) fputs(halfbyte::USAGE, stdout);
-    else halfbyte::generate(options);
+    const Options options = parse(argc, argv);
+    if (options.help) fputs(USAGE, stdout);
+    else run(options);
     return 0;
   } catch (const std::exception& error) {
     fprintf(stderr, "error: %s\n", error.what());
-    return dynamic_cast<const halfbyte::Refusal*>(&error) ? 2 : 1;
+    return dynamic_cast<const Refusal*>(&error) ? 2 : 1;
   }
 }

@@ -1,19 +1,29 @@
 // The command line.
 #pragma once
 
-#include "program.h"
+#include <halfbyte.h>
 
-namespace halfbyte {
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
 
+// The request cannot work.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// What is not given is left to the library.
 struct Options {
-  std::string model, tokenizer, prompt;
-  Ids ids;
-  std::optional<Ids> stops;
-  int64_t limit = 128;
-  bool speculate = true, verbose = false, help = false;
+  std::string model;
+  std::optional<std::string> tokenizer, prompt, system, soc;
+  std::vector<int32_t> ids;
+  std::optional<std::vector<int32_t>> stops;
+  std::optional<float> temperature, top_p, repetition_penalty;
+  std::optional<int32_t> top_k;
+  int32_t limit = 128, seed = 0;
+  bool chat = false, speculate = true, verbose = false, help = false;
 };
 
 extern const char USAGE[];
 Options parse(int argc, char** argv);
-
-}  // namespace halfbyte

@@ -5,14 +5,15 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from runtime.system.errors import Refusal
 from runtime.system.files import read_json, read_text, write_json
-from runtime.tokenizer import chat_template, pieces
+from runtime.tokenizer import chat_template, controls, pieces
+from runtime.tokenizer.generation_config import listed_stops, sampling_defaults
 from runtime.tokenizer.template_options import with_defaults
 
 Message = dict[str, Any]
@@ -48,6 +49,7 @@ class Tokenizer:
     stop_ids: tuple[int, ...]
     sentencepiece: bytes | None = None  # the model's tokenizer.model, which is saved with it
     rows: int = sys.maxsize  # of the model's embedding; an added token may have none, as Gemma 3's image token
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # as its generation_config.json has it, for the app
 
     def __post_init__(self) -> None:
         # A model cannot choose an id that it has no row for, such as the -1 that some configs give for "none".
@@ -78,10 +80,35 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, without BOS."""
-        ids = self.backend(text, add_special_tokens=False, verbose=False).input_ids
+        backend = self.backend_for_marks if controls.MARK in text else self.backend
+        ids = backend(text, add_special_tokens=False, verbose=False).input_ids
         if max(ids, default=0) >= self.rows:
             raise Refusal(f"The text holds {self.backend.decode(max(ids))}, a token that the model has no row for.")
         return ids
+
+    @cached_property
+    def backend_for_marks(self) -> Any:
+        return controls.cutting_at_marks(self.backend)
+
+    @cached_property
+    def special_names(self) -> list[str]:
+        """Of the control tokens that only a template may write."""
+        added = self.backend.added_tokens_decoder.items()
+        return controls.markable(token.content for index, token in added if token.special or index in self.stop_ids)
+
+    @cached_property
+    def markup_names(self) -> list[str]:
+        """Of those that the template knows, and that an answer or a system prompt may hold too, such as <think>."""
+        added, template = self.backend.added_tokens_decoder.values(), str(self.backend.chat_template)
+        names = controls.markable(token.content for token in added if token.content in template)
+        return [name for name in names if name not in self.special_names]
+
+    def escape_special(self, text: str) -> str:
+        return controls.with_marks(text, self.special_names)
+
+    def escape_message(self, text: str) -> str:
+        """A user's words, in the form in which they encode as text, whatever they spell."""
+        return controls.with_marks(self.escape_special(text), self.markup_names)
 
     def template(self, tools: Tools = None) -> str:
         templates = self.backend.chat_template
@@ -143,7 +170,14 @@ class Tokenizer:
             raise
 
     def encode_chat(self, messages: Sequence[Message], ask: bool = True, tools: Tools = None) -> list[int]:
-        return self.encode(self.render_chat(messages, ask, tools))
+        """A user's message that spells a control token stays text."""
+        escaped = [
+            message | {"content": self.escape_message(text)}
+            if message.get("role") == "user" and isinstance(text := message.get("content"), str)
+            else message
+            for message in messages
+        ]
+        return self.encode(self.render_chat(escaped, ask, tools))
 
     def check_template(self) -> None:
         """Refuse a chat template that cannot render a plain question."""
@@ -197,8 +231,8 @@ class Tokenizer:
                 (folder / TEMPLATE_FILES[name]).write_text(template, encoding="utf-8")
         if self.sentencepiece:
             (folder / "tokenizer.model").write_bytes(pieces.without_training_paths(self.sentencepiece))
-        stops = list(self.stop_ids) or None
-        GenerationConfig(bos_token_id=self.backend.bos_token_id, eos_token_id=stops).save_pretrained(folder)
+        ends = {"bos_token_id": self.backend.bos_token_id, "eos_token_id": list(self.stop_ids) or None}
+        GenerationConfig(**ends, **self.sampling).save_pretrained(folder)
 
 
 def read_settings(path: Path, template: str = "") -> dict[str, Any]:
@@ -254,17 +288,6 @@ def open_backend(folder: Path) -> Any:
     return backend
 
 
-def listed_stops(path: Path) -> list[int]:
-    settings = read_json(path) if path.exists() else {}
-    inner = settings.get("text_config")  # of a multimodal checkpoint
-    listed = settings.get("eos_token_id", inner.get("eos_token_id") if isinstance(inner, dict) else None)
-    stops = [stop for stop in (listed if isinstance(listed, list) else [listed]) if stop is not None]
-    for stop in stops:
-        if type(stop) is not int:
-            raise Refusal(f"{path} must give eos_token_id as whole numbers, not {stop!r}.")
-    return stops
-
-
 def load_tokenizer(folder: Path) -> Tokenizer:
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise Refusal(f"{folder} has no tokenizer. Put the model's tokenizer.json there.")
@@ -273,6 +296,6 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     stops = [] if backend.eos_token_id is None else [backend.eos_token_id]
     stops += listed_stops(folder / "config.json") + listed_stops(folder / "generation_config.json")
     native = (folder / "tokenizer.model").read_bytes() if (folder / "tokenizer.model").exists() else None
-    tokenizer = Tokenizer(backend, tuple(stops), native)
+    tokenizer = Tokenizer(backend, tuple(stops), native, sampling=sampling_defaults(folder / "generation_config.json"))
     end_of_turn = tokenizer.end_of_turn()
     return tokenizer if end_of_turn is None else replace(tokenizer, stop_ids=(*stops, end_of_turn))

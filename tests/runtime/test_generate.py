@@ -13,7 +13,7 @@ from runtime import generate as cli
 from runtime.checkpoint.load import load_model
 from runtime.decoding.conversation import Conversation
 from runtime.decoding.loop import Decoding, generate, stream
-from runtime.decoding.sampling import Sampling, draw
+from runtime.decoding.sampling import Sampler, Sampling, pick
 from runtime.engines.engine import Engine
 from runtime.engines.pytorch.eager import EagerEngine
 
@@ -88,7 +88,7 @@ def test_streaming_never_splits_a_character(checkpoint):
 
 def test_draws_follow_the_distribution():
     probabilities = torch.tensor([0.5, 0.0, 0.2, 0.3, 0.0])
-    drawn = draw(probabilities.expand(20_000, -1), torch.Generator().manual_seed(0))
+    drawn = pick(probabilities.expand(20_000, -1), torch.rand(20_000, generator=torch.Generator().manual_seed(0)))
     assert torch.bincount(drawn, minlength=5) / len(drawn) == pytest.approx(probabilities, abs=0.015)
     assert not torch.isin(drawn, torch.tensor([1, 4])).any()
 
@@ -143,25 +143,30 @@ def test_beam_search_is_that_of_transformers_when_a_token_has_no_row(folder, tmp
 @given(
     seed=st.integers(0, 999),
     temperature=st.floats(0.2, 3),
-    top_k=st.none() | st.integers(1, 400),
+    top_k=st.none() | st.integers(1, 50),
     top_p=st.none() | st.floats(0.01, 0.99),
+    penalty=st.just(1.0) | st.floats(0.5, 2),
 )
-def test_chances_are_those_of_transformers(seed, temperature, top_k, top_p):
-    logits = 3 * torch.randn(1, 300, generator=torch.Generator().manual_seed(seed))
-    theirs = transformers.TemperatureLogitsWarper(temperature)(None, logits)
+def test_chances_are_those_of_transformers(seed, temperature, top_k, top_p, penalty):
+    logits, prompt = 3 * torch.randn(1, 40, generator=torch.Generator().manual_seed(seed)), list(range(0, 40, 3))
+    theirs = transformers.RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([prompt]), logits)
+    theirs = transformers.TemperatureLogitsWarper(temperature)(None, theirs)
     theirs = transformers.TopKLogitsWarper(top_k)(None, theirs) if top_k else theirs
     theirs = transformers.TopPLogitsWarper(top_p)(None, theirs) if top_p else theirs
-    tokens, weights = Sampling(temperature, top_k, top_p).candidates(logits[0].numpy())
-    ours = torch.zeros(300)
-    ours[slice(None) if tokens is None else tokens] = torch.from_numpy(weights / weights.sum())
-    torch.testing.assert_close(ours, theirs[0].softmax(-1), atol=1e-5, rtol=0)
+    sampler, counts = Sampler(Sampling(temperature, top_k, top_p, seed, penalty), prompt), torch.zeros(40)
+    for _ in range(1000):
+        sampler.seen = set(prompt)
+        counts[sampler.choose(logits[0])] += 1
+    expected = 1000 * theirs[0].softmax(-1)
+    assert not counts[expected == 0].any() and ((counts - expected).abs() <= 4.5 * expected.sqrt() + 2).all()
 
 
-def test_chosen_tokens_are_the_candidates():
-    sampling, generator = Sampling(1.0, top_k=3, top_p=0.8), torch.Generator().manual_seed(0)
-    logits = torch.tensor([0.05, 0.3, 0.05, 0.1, 0.5]).log()
-    chosen = torch.tensor([sampling.choose(logits, generator) for _ in range(2000)])
-    assert (torch.bincount(chosen) / 2000).tolist() == pytest.approx([0, 3 / 8, 0, 0, 5 / 8], abs=0.03)
+def test_a_penalised_greedy_text_is_that_of_transformers(model, reference):
+    prompt, decoding = [0, *model.tokenizer.encode("Once")], Decoding(Sampling(repetition_penalty=1.5))
+    theirs = reference.generate(torch.tensor([prompt]), max_new_tokens=30, repetition_penalty=1.5)[0, 5:].tolist()
+    ours = list(generate(EagerEngine(model.decoder), model.tokenizer, prompt, 30, decoding))
+    assert ours == [token for token in theirs if token not in (1, 3)]
+    assert ours != list(generate(EagerEngine(model.decoder), model.tokenizer, prompt, 30))
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.15, seed=1), Sampling(0.3, top_k=2, seed=2)])
@@ -221,25 +226,38 @@ def test_a_chat_reads_only_what_is_new_and_says_what_a_fresh_cache_says(model, d
     talk, engine = Conversation(model.tokenizer, 128, chat=True, system="Hm"), Minimal(model.decoder)
     earlier = 0
     for text in ("Hi", "And?", "So"):
-        prompt, engine.calls = talk.prompt(text), []
+        prompt, engine.calls = talk.encode(text, talk.turns), []
         "".join(talk.reply(engine, text, 4, decoding))
         assert talk.answer == list(generate(EagerEngine(model.decoder), model.tokenizer, prompt, 4, decoding))
         assert engine.calls[0] <= len(prompt) - earlier
         earlier = len(prompt)
-    assert [message["role"] for message in talk.messages] == ["system", *["user", "assistant"] * 3]
+    assert [message["role"] for message in talk.turns] == ["user", "assistant"] * 3
 
 
-def test_a_chat_from_stdin_goes_on_until_the_context_is_full(folder, command, monkeypatch):
-    type_in(monkeypatch, b"Hi\n\nMore\n" + b"x" * 80)
+def test_a_chat_from_stdin_goes_on_past_the_context_until_one_message_cannot_fit(folder, command, monkeypatch):
+    type_in(monkeypatch, b"Hi\n\nMore\n" + b"x" * 60 + b"\n" + b"x" * 90)
     status, _, log = command(cli, folder, "--chat", "--max_new_tokens", 3, "--max_seq_len", 100)
-    assert status == 2 and "The context is full" in log
-    assert log.count(" written in ") == 2 and log.count("were in the cache") == 1
+    assert status == 2 and "but the context holds 100" in log and "turns dropped to make room: 2" in log
+    assert log.count(" written in ") == 3 and log.count("were in the cache") == 2
 
 
-def test_a_turn_after_an_answer_that_filled_the_context_is_refused(folder, command, monkeypatch):
-    type_in(monkeypatch, b"Hi\nMore\n")
-    status, _, log = command(cli, folder, "--chat", "--max_seq_len", 28)
-    assert status == 2 and "so the text stops here" in log and "Start a new chat" in log
+def test_the_oldest_whole_turns_go_and_no_answer_is_cut_while_one_is_left(tmp_path):
+    model = load_model(str(tiny.write_checkpoint(tmp_path, printable=True)), 200)
+    talk, engine = Conversation(model.tokenizer, 200, chat=True, system="Be brief"), EagerEngine(model.decoder)
+    words, turns, dropped = tiny.byte_tokenizer(), [], 0
+
+    def prompt(first):
+        messages = [{"role": "system", "content": "Be brief"}, *turns[2 * first :]]
+        return words.apply_chat_template(messages, add_generation_prompt=True).input_ids
+
+    for number, limit in enumerate([9] * 8 + [90, 9, 120, 9]):
+        answer = "".join(talk.reply(engine, f"Turn {number}", limit))
+        turns.append({"role": "user", "content": f"Turn {number}"})
+        dropped += talk.dropped
+        assert len(answer) == limit and list(engine.held) == prompt(dropped) + talk.answer[:-1]
+        assert not talk.dropped or len(prompt(dropped - 1)) + limit > 150  # no more than frees a quarter besides
+        turns.append({"role": "assistant", "content": answer})
+    assert dropped > 8
 
 
 @pytest.mark.parametrize("beams", [1, 2])

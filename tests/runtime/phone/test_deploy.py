@@ -87,7 +87,14 @@ def test_a_bundle_is_pushed_run_and_compared(echo_bundle, phone, deployed):
     assert status == 0 and report.startswith(model.tokenizer.decode(answer))
     assert "6 of 6 tokens" in report and report.count("tokens/s") == 2
     pushed = {path.name for path in phone().iterdir()}
-    assert pushed == {"model.pte", "tokenizer.json", "tokenizer_config.json", "halfbyte_runner", *ARM, SKELETON}
+    assert pushed - {*ARM, SKELETON} == {
+        "model.pte",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "halfbyte_runner",
+        "libhalfbyte.so",
+    }
+    assert pushed >= {*ARM, SKELETON}
     assert not list(Path.cwd().rglob("ran"))
 
 

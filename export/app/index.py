@@ -1,0 +1,52 @@
+"""Writes `halfbyte.json`, by which the chat library opens a bundle's shipped files. docs/bundle.md has its keys."""
+
+from pathlib import Path
+from typing import Any
+
+from export.app.chat_proof import CompiledTemplate
+from export.app.checksum import checksum
+from runtime import bundle
+from runtime.records.phone_text import PhoneText
+from runtime.records.program import Program
+from runtime.records.serialization import to_json
+from runtime.system.files import write_json
+from runtime.tokenizer.tokenizer import Tokenizer
+
+INDEX_VERSION = 1
+
+
+def describe(path: Path) -> dict[str, Any]:
+    return {"name": path.name, "bytes": path.stat().st_size, "checksum": checksum(path)}
+
+
+def describe_program(folder: Path, program: Program) -> dict[str, Any]:
+    has_twin = program.host_file != program.phone_file and (folder / program.host_file).exists()
+    return {
+        "soc": program.required_soc,
+        "file": describe(folder / program.phone_file),
+        "emulator": describe(folder / program.host_file) if has_twin else None,
+    }
+
+
+def drops_first_space(tokenizer: Tokenizer) -> bool:
+    """SentencePiece starts each word with a space, and leaves out that of a text's first."""
+    first, both = tokenizer.encode("a"), tokenizer.encode("a b")
+    return tokenizer.decode(both) == "a b" and tokenizer.decode(both[len(first) :]) == "b"
+
+
+def write_index(
+    folder: Path, program: Program, tokenizer: Tokenizer, text: PhoneText, template: CompiledTemplate
+) -> None:
+    added = tokenizer.backend.added_tokens_decoder
+    content = {
+        "format_version": INDEX_VERSION,
+        "programs": [describe_program(folder, program)],
+        "tokenizer": describe(folder / text.tokenizer_file),
+        "longest_token_bytes": max(len(name.encode()) for name in tokenizer.backend.get_vocab()),
+        "silent_tokens": sorted(index for index, token in added.items() if token.special),
+        "special_names": tokenizer.special_names,
+        "markup_names": tokenizer.markup_names,
+        "drops_first_space": drops_first_space(tokenizer),
+    }
+    chat = {"chat": to_json(template.form)} if template.form else {"no_chat": " ".join(template.limits)}
+    write_json(folder / bundle.INDEX, content | chat)

@@ -1,0 +1,125 @@
+#include "files.h"
+
+#ifdef __ANDROID__
+#include <sys/system_properties.h>
+#endif
+
+#include <cctype>
+#include <cinttypes>
+#include <filesystem>
+#include <fstream>
+
+#include "error.h"
+
+namespace halfbyte {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char INDEX[] = "halfbyte.json";
+constexpr int INDEX_VERSION = 1;
+#if defined(__x86_64__) && !defined(__ANDROID__)
+constexpr bool HAS_EMULATOR = true;
+#else
+constexpr bool HAS_EMULATOR = false;
+#endif
+
+std::ifstream open_file(const fs::path& path) {
+  if (!fs::is_regular_file(path)) throw Failure(HALFBYTE_BAD_FILE, path.string() + " is missing, or is not a file.");
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw Failure(HALFBYTE_BAD_FILE, "Cannot read " + path.string() + ".");
+  return file;
+}
+
+Json read_json(const fs::path& path) {
+  Json content = Json::parse(open_file(path), nullptr, /*allow_exceptions=*/false);
+  if (!content.is_object()) throw Failure(HALFBYTE_BAD_FILE, path.string() + " is not a JSON object. Copy it again.");
+  return content;
+}
+
+// Fletcher's, as export/app/checksum.py states it.
+std::string checksum(std::ifstream& file) {
+  uint64_t sum = 0, sum_of_sums = 0;
+  for (std::vector<uint32_t> words(1 << 16); file;) {
+    char* bytes = reinterpret_cast<char*>(words.data());
+    const size_t size = file.read(bytes, 4 * words.size()).gcount(), count = (size + 3) / 4;
+    std::fill(bytes + size, bytes + 4 * count, 0);
+    for (size_t at = 0; at < count; ++at) sum_of_sums += sum += words[at];
+  }
+  char digits[33];
+  snprintf(digits, sizeof(digits), "%016" PRIx64 "%016" PRIx64, sum, sum_of_sums);
+  return digits;
+}
+
+// ExecuTorch and its backends trust a file: a wrong byte gives wrong text, or a crash.
+std::string checked(const fs::path& folder, const Json& entry) {
+  const fs::path path = folder / entry.at("name").get<std::string>();
+  std::ifstream file = open_file(path);
+  const uintmax_t size = fs::file_size(path), expected = entry.at("bytes");
+  if (size != expected) {
+    const std::string sizes = std::to_string(size) + " bytes, and should have " + std::to_string(expected);
+    throw Failure(HALFBYTE_BAD_FILE, path.string() + " has " + sizes + ". Copy it again.");
+  }
+  if (checksum(file) != entry.at("checksum")) {
+    throw Failure(HALFBYTE_BAD_FILE, path.string() + " is damaged, or is from another export. Copy it again.");
+  }
+  return path;
+}
+
+std::string this_soc() {
+#ifdef __ANDROID__
+  char model[PROP_VALUE_MAX] = "";
+  __system_property_get("ro.soc.model", model);
+  return model;
+#else
+  return "";
+#endif
+}
+
+// The first that suits the chip. A speed bin, such as SM8750P, has its chip's name and then more.
+const Json& choose_program(const Json& programs, std::string soc) {
+  for (char& letter : soc) letter = std::toupper(uint8_t(letter));
+  std::string names;
+  for (const Json& program : programs) {
+    if (program.at("soc").is_null()) return program.at("file");
+    const std::string name = program.at("soc");
+    const bool is_this_chip = soc.rfind(name, 0) == 0 && !std::isdigit(uint8_t(soc[name.size()]));
+    if (is_this_chip || (HAS_EMULATOR && soc.empty())) {
+      if (!HAS_EMULATOR) return program.at("file");
+      if (!program.at("emulator").is_null()) return program.at("emulator");
+    }
+    names += (names.empty() ? "" : ", ") + name;
+  }
+  const std::string here = !soc.empty() ? "this chip is " + soc
+                           : HAS_EMULATOR ? "has no file for this machine's emulator"
+                                          : "this device does not name its chip (set the `soc` option)";
+  throw Failure(HALFBYTE_WRONG_SOC, "This model is for " + names + ", and " + here + ". An 8da4w export runs on any.");
+}
+
+}  // namespace
+
+Files find_files(const std::string& path, const halfbyte_options& options) {
+  Files files;
+  if (!fs::is_directory(path)) {
+    files.program = path, files.tokenizer = options.tokenizer ? options.tokenizer : "";
+    open_file(files.program);
+    if (options.tokenizer) open_file(files.tokenizer);
+    return files;
+  }
+  const fs::path folder = path;
+  if (options.tokenizer) throw Failure(HALFBYTE_BAD_INPUT, "A folder has its own tokenizer. Give no other.");
+  if (!fs::exists(folder / INDEX)) {
+    throw Failure(HALFBYTE_BAD_FILE, path + " has no " + INDEX + ". Copy it from the bundle. If that has none, " +
+                                         "pass its quantized/ folder to export.llama as --model.");
+  }
+  files.index = read_json(folder / INDEX);
+  if (files.index.at("format_version") > INDEX_VERSION) {
+    throw Failure(HALFBYTE_BAD_FILE, (folder / INDEX).string() + " is from a newer Halfbyte. Upgrade the library.");
+  }
+  files.generation_config = read_json(folder / "generation_config.json");
+  files.program = checked(folder, choose_program(files.index.at("programs"), options.soc ? options.soc : this_soc()));
+  files.tokenizer = checked(folder, files.index.at("tokenizer"));
+  return files;
+}
+
+}  // namespace halfbyte
