@@ -68,6 +68,8 @@ class Target(ABC):
     """A backend, set up for one phone. Each is a frozen dataclass, whose fields key the work done for it."""
 
     longest_context: ClassVar[int]
+    # Its program is a .pte, which ships with a tokenizer for ExecuTorch's library and an index for ours.
+    for_executorch: ClassVar[bool] = False
     # Each linear layer rounds its inputs to 8 bits, token by token. With neither this nor `static`, they stay float.
     rounds_per_token: ClassVar[bool] = False
     float16_cache: ClassVar[bool] = False

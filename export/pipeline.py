@@ -74,11 +74,12 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
                 save_model(model, staged / bundle.QUANTIZED, settings.output.save_format)
 
             crash, output, target = None, settings.output, settings.output.lowers_for
-            if target and phone_text and template and judge(manifest).status is not Status.FAILED:
+            if target and judge(manifest).status is not Status.FAILED:
                 try:
                     program = compile_program(model, target, staged, output.verifies, work)
                     manifest = replace(manifest, target=program, phone_text=phone_text)
-                    write_index(staged, program, model.tokenizer, phone_text, template)
+                    if phone_text and template:
+                        write_index(staged, program, model.tokenizer, phone_text, template)
                     manifest = verified(model, target, output, manifest, reference.model, staged)
                 except HalfbyteError as error:
                     crash, manifest = error, replace(manifest, failure=without_folders(str(error)))
@@ -146,7 +147,7 @@ def stage_text(job: Job, staged: Path) -> tuple[PhoneText, CompiledTemplate] | N
     shutil.rmtree(staged, ignore_errors=True)  # what a stopped run left half written
     staged.mkdir()
     target, tokenizer = job.settings.output.lowers_for, job.model.tokenizer
-    if not (target and ranks.is_first()):
+    if not (target and target.for_executorch and ranks.is_first()):
         tokenizer.save(staged)
         return None
     text = ship_tokenizer(tokenizer, staged, target.runner_settings(job.model.decoder))

@@ -41,6 +41,10 @@ from runtime.records.program import PHONE_PTE, Program
 from runtime.system.errors import Refusal
 from runtime.system.progress import note
 
+# A delta net's prefill holds a matrix of this size squared for each head. At 128 those spill from the HTP's own memory:
+# a token then takes as many cycles, and the compiler searches eight times as long for a schedule.
+DELTA_NET_CHUNK = 64
+
 
 @dataclass(frozen=True)
 class HtpActivations(StaticActivations):
@@ -72,6 +76,7 @@ class QnnTarget(Target):
     kv_bits: int | None = None
     further_methods: bool = True
     lookahead: bool = False
+    for_executorch = True
     longest_context = 32_768  # attention's weights have 16 bits, and an even spread then leaves each only two steps
 
     @property
@@ -159,6 +164,8 @@ class QnnTarget(Target):
     def prefill_length(self, decoder: Decoder) -> int:
         """Qualcomm's runner hides only cached tokens behind a window, never those of the same call."""
         length = self.chunk(decoder.context)
+        if decoder.mixers(DeltaNet) and not self.prefill:
+            length = min(length, DELTA_NET_CHUNK)
         window = decoder.config.window
         if window and self.prefill and self.prefill > window:
             raise Refusal(

@@ -31,7 +31,7 @@ GROUP_STEP = 32  # its 4-bit kernels take this many inputs at a time
 @dataclass(frozen=True)
 class XnnpackTarget(Target):
     longest_context = 131_072  # positions are float32 in its graph, and RoPE's angles are too coarse beyond this
-    rounds_per_token = float16_cache = True
+    for_executorch = rounds_per_token = float16_cache = True
 
     @property
     def name(self) -> str:

@@ -56,7 +56,9 @@ class Recipe:
     max_seq_len: int | None = option(
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
     )
-    prefill_len: int | None = option(None, MODEL, "tokens in a prefill call (default: C/4, at most 128)", least=2)
+    prefill_len: int | None = option(
+        None, MODEL, "tokens in a prefill call (default: C/4; at most 128, or 64 with delta nets)", least=2
+    )
     kv_cache: str | None = option(
         None, MODEL, "QNN: concat (default) for Qualcomm's runner, inplace for TextLLMRunner", choices=CACHES
     )

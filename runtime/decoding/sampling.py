@@ -89,7 +89,7 @@ class Sampler:
         nucleus, places = top_p * totals[-1], np.arange(len(weights))
         while True:
             uniform = self.random.randint(2**32, dtype=np.uint32) / 2**32
-            drawn = places[min(totals.searchsorted(uniform * totals[-1], side="right"), len(places) - 1)]
+            drawn = places[min(int(totals.searchsorted(uniform * totals[-1], side="right")), len(places) - 1)]
             if top_p == 1:
                 return int(drawn)
             places = np.flatnonzero(weights > weights[drawn])
