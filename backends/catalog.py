@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 BACKENDS = {
     "qnn": "backends.qnn.backend:Qnn",
     "xnnpack": "backends.xnnpack.backend:Xnnpack",
+    "gguf": "backends.gguf.backend:Gguf",
 }
 DEFAULT_BACKEND = "qnn"
+CPU, CPU_BACKEND = "cpu", "xnnpack"  # what --soc_model calls any phone, and what runs there
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class TargetOptions:
     lookahead: bool = False
 
 
+@dataclass(frozen=True)
+class Chip:
+    model: str  # as Android's ro.soc.model gives it
+    hardware: tuple[int, ...]  # greater for a newer one. Chips that are equal in this can run one program
+
+
 class Backend(ABC):
     title: ClassVar[str]  # what messages call it
     schemes: ClassVar[tuple[Scheme, ...]]  # the narrowest first, which is its default
@@ -62,6 +70,10 @@ class Backend(ABC):
     @abstractmethod
     def check(self, options: TargetOptions) -> None:
         """Refuse what it cannot do."""
+
+    def chip(self, name: str) -> Chip:
+        """For a backend that `takes_soc`."""
+        raise NotImplementedError
 
     def takes_prefill_len(self, options: TargetOptions) -> bool:
         """Whether it reads a prompt in chunks of one length."""

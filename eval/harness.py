@@ -14,7 +14,9 @@ from eval.answers import answering
 from eval.tasks import TaskRun
 from runtime.engines.engine import Engine
 from runtime.system.errors import Refusal
-from runtime.tokenizer.tokenizer import Tokenizer
+from runtime.tokenizer.tokenizer import Message, Tokenizer
+
+RESAMPLES = 1000  # for the standard error of a metric that is no mean
 
 
 def check_greedy(options: dict[str, Any]) -> None:
@@ -27,11 +29,20 @@ class TokenizingLM(HFLM):
 
     def __init__(self, tokenizer: Tokenizer, context: int, batch_size: int) -> None:
         described = SimpleNamespace(device=torch.device("cpu"), config=SimpleNamespace(model_type="halfbyte"))
-        backend = copy.deepcopy(tokenizer.backend)  # lm-eval gives it a padding token
+        self.ours, backend = tokenizer, copy.deepcopy(tokenizer.backend)  # lm-eval gives it a padding token
         super().__init__(described, backend="causal", tokenizer=backend, max_length=context, batch_size=batch_size)
 
     def get_model_info(self) -> dict[str, Any]:
         return {}
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        """In our sandbox. Without a generation prompt, the last message is the start of the answer."""
+        text = self.ours.render_chat(chat_history, add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        start = chat_history[-1]["content"]
+        start = start if start in text else start.strip()
+        return text[: text.rindex(start) + len(start)]
 
 
 class RehearsalLM(TokenizingLM):
@@ -50,7 +61,7 @@ class RehearsalLM(TokenizingLM):
 
 class EngineLM(TokenizingLM):
     def __init__(self, engine: Engine, tokenizer: Tokenizer, context: int, batch_size: int) -> None:
-        self.engine, self.ours = engine, tokenizer
+        self.engine = engine
         super().__init__(tokenizer, context, batch_size)
 
     def _model_call(self, inps: Tensor, **_: Any) -> Tensor:
@@ -78,37 +89,31 @@ class EngineLM(TokenizingLM):
 
 def rehearse_tasks(tokenizer: Tokenizer, context: int, tasks: TaskRun) -> None:
     """Make every request with no model, so that a task which cannot run is refused before any work."""
+    if tasks.apply_chat_template:
+        tokenizer.template()  # which refuses a model that has none
     try:
-        evaluate(RehearsalLM(tokenizer, context, tasks.batch_size), tasks, predict_only=True)
+        evaluate(RehearsalLM(tokenizer, context, tasks.batch_size), tasks, resamples=0)
     except (AssertionError, ValueError) as error:  # how lm-eval refuses
         raise Refusal(f"lm-eval cannot run {', '.join(tasks.names)} at a context of {context}: {error}") from error
 
 
 def run_tasks(engine: Engine, tokenizer: Tokenizer, context: int, tasks: TaskRun) -> dict[str, Any]:
-    """lm-eval's own results."""
+    """lm-eval's own results, with its samples."""
     return evaluate(EngineLM(engine, tokenizer, context, tasks.batch_size), tasks)
 
 
-def evaluate(model: TokenizingLM, tasks: TaskRun, predict_only: bool = False) -> dict[str, Any]:
+def evaluate(model: TokenizingLM, tasks: TaskRun, resamples: int = RESAMPLES) -> dict[str, Any]:
     # lm-eval has no switch for its `git describe`, which prints an error outside a repository.
     without_git = patch("lm_eval.evaluator.get_git_commit_hash", return_value=None)
-    with torch.random.fork_rng(devices=[]), without_git:
+    loaded_once = patch.object(tasks.manager, "load", return_value=tasks.loaded)
+    with torch.random.fork_rng(devices=[]), without_git, loaded_once:
         return simple_evaluate(
             model,
             tasks=tasks.names,
             task_manager=tasks.manager,
             limit=tasks.limit,
             num_fewshot=tasks.num_fewshot,
-            log_samples=False,
-            predict_only=predict_only,
+            apply_chat_template=tasks.apply_chat_template,
+            system_instruction=tasks.system_instruction,
+            bootstrap_iters=resamples,
         )
-
-
-def metrics(results: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """For each task, its figures under lm-eval's names."""
-    return {
-        task: {
-            name.removesuffix(",none"): value for name, value in row.items() if "," in name and isinstance(value, float)
-        }
-        for task, row in results["results"].items()
-    }

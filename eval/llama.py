@@ -1,16 +1,16 @@
-"""Score a checkpoint or a bundle: perplexity, and KL and top-1 agreement against a reference."""
+"""Score checkpoints or bundles: perplexity, KL and top-1 agreement against a reference, and lm-eval tasks."""
 
 import argparse
 import json
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
+from eval.tasks import TASK_HELP, TaskRun
 from runtime import source
 from runtime.cli import terminal
+from runtime.cli.tables import print_rows
 from runtime.defaults import TASK_BATCH
 from runtime.engines import execution
 from runtime.system.errors import Refusal
@@ -21,8 +21,8 @@ from runtime.system.marks import collective
 def parser() -> terminal.Parser:
     parser = terminal.Parser("eval.llama", __doc__)
     add = parser.add_argument
-    add("source", metavar="SOURCE", nargs="?", help="a hub id, a checkpoint folder, or a bundle")
-    add("--text", type=Path, metavar="FILE", help="UTF-8 text to score (default: the built-in check text)")
+    add("sources", metavar="SOURCE", nargs="*", help="a hub id, a checkpoint folder, or a bundle; several are compared")
+    add("--text", nargs="+", action="extend", default=[], metavar="FILE", help="default: the built-in check text")
     add("--max_seq_len", type=terminal.positive, metavar="N", help="window length (default: the model's context)")
     add(
         "--limit",
@@ -31,12 +31,15 @@ def parser() -> terminal.Parser:
         help="score only the first N windows, or N documents of each task",
     )
     add("--reference", metavar="SOURCE", help="also give KL and top-1 agreement against this model")
-    add("--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks instead of scoring a text")
+    add("--tasks", nargs="+", metavar="TASK", help="run these lm-eval tasks; a text is then scored only if it is named")
     add("--num_fewshot", type=int, metavar="N", help="examples before each question (default: the task's own)")
     add(
         "--batch_size", type=terminal.positive, default=TASK_BATCH, metavar="N", help="for tasks (default: %(default)s)"
     )
     add("--include_path", type=Path, metavar="PATH", help="a folder of your own lm-eval task files")
+    add("--apply_chat_template", action="store_true", help=TASK_HELP["apply_chat_template"])
+    add("--system_instruction", metavar="TEXT", help=TASK_HELP["system_instruction"])
+    add("--log_samples", action="store_true", help="write each task's prompts and answers beside --output_path")
     add("--output_path", type=Path, metavar="FILE", help="also write the results to this new JSON file")
     add("--json", action="store_true", help="print one JSON object as the last line")
     add("-qmode", "--quantization_mode", help=argparse.SUPPRESS)
@@ -46,7 +49,8 @@ def parser() -> terminal.Parser:
 
 
 def export_command(args: argparse.Namespace) -> str:
-    flags = {"--model": args.source, "-qmode": args.quantization_mode, "--text": args.text}
+    flags = {"--model": next(iter(args.sources), None), "-qmode": args.quantization_mode}
+    flags |= {"--text": next(iter(args.text), None)}
     flags |= {"--max_seq_len": args.max_seq_len, "--limit": args.limit, "--tasks": ",".join(args.tasks or ())}
     flags |= {"-c": args.checkpoint, "-p": args.params, "-t": args.tokenizer_path, "--revision": args.revision}
     words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
@@ -55,47 +59,43 @@ def export_command(args: argparse.Namespace) -> str:
 
 @collective
 def command(args: argparse.Namespace) -> None:
+    if len(args.text) > 1 and not (args.sources or args.checkpoint):  # as in --text FILE SOURCE
+        args.sources = [args.text.pop()]
     if args.quantization_mode:
         raise Refusal(
             f"eval.llama scores a model as it is. To quantize it and score that, run:\n{export_command(args)}"
         )
-    model = source.from_flags(args, args.source)
-    if args.tasks and (args.text or args.reference):
-        raise Refusal("--tasks scores a model by itself. Run --text or --reference as a second command.")
+    models = [source.from_flags(args, name) for name in args.sources or [None]]
+    texts = [Path(text) for text in args.text]
+    options = args.include_path, args.limit, args.num_fewshot, args.batch_size
+    tasks = TaskRun(args.tasks or (), *options, args.apply_chat_template, args.system_instruction)
+    if not args.tasks and (args.apply_chat_template or args.system_instruction or args.log_samples):
+        raise Refusal("--apply_chat_template, --system_instruction and --log_samples are for tasks. Give --tasks.")
+    if args.log_samples and not args.output_path:
+        raise Refusal("--log_samples writes its files beside --output_path. Give that too.")
+    samples = args.output_path.with_name(f"{args.output_path.stem}-samples") if args.log_samples else None
     if args.output_path and (args.output_path.exists() or not args.output_path.absolute().parent.is_dir()):
         raise Refusal(f"--output_path {args.output_path} must be a new file in a folder that exists.")
+    if samples and samples.exists():
+        raise Refusal(f"--log_samples would write {samples}, which exists. Give another --output_path.")
+    from eval import comparison
     from runtime.engines.runnable import running
     from runtime.system import ranks
 
-    with running(execution.from_flags(args)):
-        figures, table = (on_tasks if args.tasks else on_text)(model, args)
+    with running(how := execution.from_flags(args)):
+        columns = comparison.compare(models, args.reference, texts, tasks, args.max_seq_len, args.limit, how)
+        is_table = len(models) > 1 or len(texts) > 1 or bool(tasks.names and (texts or args.reference))
+        figures = comparison.as_json(columns) if is_table else columns[0].only_figures()
         if args.output_path and ranks.is_first():
             write_json(args.output_path, figures)
-        print(json.dumps(figures) if args.json else table)
-
-
-@collective
-def on_text(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from eval.evaluate import evaluate
-
-    result = evaluate(model, args.text, args.max_seq_len, args.limit, args.reference, execution.from_flags(args))
-    figures = {name: value for name, value in asdict(result).items() if value is not None}
-    return figures, "\n".join(
-        f"{name:<22}{round(value, 4)}" for name, value in figures.items() if name != "kl_by_position"
-    )
-
-
-def on_tasks(model: source.Source, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    from lm_eval.utils import make_table
-
-    from eval.evaluate import evaluate_tasks
-    from eval.harness import metrics
-    from eval.tasks import TaskRun
-
-    tasks = TaskRun(args.tasks, args.include_path, args.limit, args.num_fewshot, args.batch_size)
-    tasks.load()  # so that a task which cannot load is refused before the model is read
-    results = evaluate_tasks(model, tasks, args.max_seq_len, execution.from_flags(args))
-    return metrics(results), make_table(results)
+            if samples:
+                comparison.write_samples(columns, samples)
+        if args.json:
+            print(json.dumps(figures))
+        elif is_table:
+            print_rows(comparison.rows(columns))
+        else:
+            print(columns[0].only_table())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

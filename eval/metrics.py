@@ -1,6 +1,7 @@
 """Perplexity, and agreement with a reference model."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -66,6 +67,63 @@ def score_each(engine: Engine, windows: Sequence[Sequence[int]], reference: Engi
     ]
 
 
+def standard_error(stretches: Tensor) -> float | None:
+    """Of the mean KL, from the tokens and the summed KL of each stretch [stretches, 2].
+
+    Neighbouring tokens err alike, so a stretch counts as one sample (the method of batch means).
+    """
+    tokens, kl = stretches.T
+    if len(stretches) < 2:
+        return None
+    deviations = kl - tokens * kl.sum() / tokens.sum()
+    return ((len(stretches) * deviations.var()).sqrt() / tokens.sum()).item()
+
+
+def as_score(stretches: Tensor, has_reference: bool, by_position: bool) -> Score:
+    """From a row for each stretch: its place in its window, and then the figures of `summed`."""
+    places, sums = stretches[:, 0].long(), stretches[:, 1:]
+    count = int(sums[:, 0].sum())
+    _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()
+    if not has_reference:
+        return Score(count, perplexity(loss))
+    profile = (places.bincount(sums[:, 3]) / places.bincount(sums[:, 0])).tolist() if by_position else None
+    error = standard_error(sums[:, [0, 3]])
+    return Score(count, perplexity(loss), perplexity(reference_loss), kl, top1, profile, error)
+
+
+@collective
+def score_all(
+    engines: Sequence[Engine],
+    windows: Sequence[Sequence[int]],
+    reference: Engine | None = None,
+    vocabulary: int | None = None,
+    skip: Sequence[int] | None = None,
+) -> list[Score]:
+    """Score each token of each window but its first, or but the first `skip[i]` of window i.
+
+    Models are compared on the first `vocabulary` logits, since rows beyond the tokenizer's are padding.
+    """
+    models = [*engines, reference] if reference else engines
+    found: list[list[list[float]]] = [[] for _ in engines]
+    whole = all(model.ranks == 1 for model in models)  # then each rank can score its own windows
+    for index, window in track(own_share(list(enumerate(windows))) if whole else enumerate(windows)):
+        for model in models:
+            model.rewind()
+        for start in range(0, len(window) - 1, PIECE):
+            targets = torch.tensor(window[start + 1 : start + 1 + PIECE])
+            piece = window[start : start + len(targets)]
+            expected = reference.feed(piece) if reference else None
+            for engine, stretches in zip(engines, found, strict=True):
+                logits = engine.feed(piece)
+                for row in range(max(0, skip[index] - 1 - start) if skip else 0, len(targets), ROWS):
+                    rows = slice(row, row + ROWS)
+                    sums = summed(logits[rows], None if expected is None else expected[rows], targets[rows], vocabulary)
+                    stretches.append([(start + row) // ROWS, *sums.tolist()])
+    if whole:
+        found = [list(chain(*parts)) for parts in zip(*collectives.all_gather(found), strict=True)]
+    return [as_score(torch.tensor(each, dtype=torch.float64), reference is not None, not skip) for each in found]
+
+
 @collective
 def score(
     engine: Engine,
@@ -74,28 +132,4 @@ def score(
     vocabulary: int | None = None,
     skip: Sequence[int] | None = None,
 ) -> Score:
-    """Score each token of each window but its first, or but the first `skip[i]` of window i.
-
-    Models are compared on the first `vocabulary` logits, since rows beyond the tokenizer's are padding.
-    """
-    # For each stretch of positions: tokens, the two models' losses, KL, and agreements.
-    sums = torch.zeros(-(-(max(map(len, windows)) - 1) // ROWS), 5, dtype=torch.float64)
-    whole = all(model.ranks == 1 for model in (engine, reference) if model)  # then each rank can score its own windows
-    for index, window in track(own_share(list(enumerate(windows))) if whole else enumerate(windows)):
-        for model in filter(None, (engine, reference)):
-            model.rewind()
-        for start in range(0, len(window) - 1, PIECE):
-            targets = torch.tensor(window[start + 1 : start + 1 + PIECE])
-            piece = window[start : start + len(targets)]
-            logits, expected = engine.feed(piece), reference.feed(piece) if reference else None
-            for row in range(max(0, skip[index] - 1 - start) if skip else 0, len(targets), ROWS):
-                rows = slice(row, row + ROWS)
-                expected_rows = None if expected is None else expected[rows]
-                sums[(start + row) // ROWS] += summed(logits[rows], expected_rows, targets[rows], vocabulary)
-    sums = torch.stack(collectives.all_gather(sums)).sum(0) if whole else sums
-    count = int(sums[:, 0].sum())
-    _, loss, reference_loss, kl, top1 = (sums.sum(0) / count).tolist()
-    if reference is None:
-        return Score(count, perplexity(loss))
-    by_position = None if skip else (sums[:, 3] / sums[:, 0]).tolist()
-    return Score(count, perplexity(loss), perplexity(reference_loss), kl, top1, by_position)
+    return score_all([engine], windows, reference, vocabulary, skip)[0]

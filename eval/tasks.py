@@ -9,6 +9,11 @@ from typing import Any
 from runtime.defaults import TASK_BATCH
 from runtime.system.errors import Refusal
 
+TASK_HELP = {
+    "apply_chat_template": "put each task's question in the model's chat template",
+    "system_instruction": "a system message for the tasks",
+}
+
 
 @dataclass(frozen=True)
 class TaskRun:
@@ -17,6 +22,8 @@ class TaskRun:
     limit: int | None = None
     num_fewshot: int | None = None
     batch_size: int = TASK_BATCH
+    apply_chat_template: bool = False
+    system_instruction: str | None = None
 
     def __post_init__(self) -> None:
         if self.num_fewshot is not None and self.num_fewshot < 0:
@@ -41,11 +48,28 @@ class TaskRun:
             raise Refusal(f"lm-eval has no task {unknown[0]!r}. For a task file of your own, give --include_path.")
         return manager
 
-    def load(self) -> dict[str, Any]:
-        """Each task by name, with its data. Groups are expanded."""
+    @cached_property
+    def loaded(self) -> dict[str, Any]:
+        """lm-eval's tasks and groups, with their data. Every model is run on these."""
         manager = self.manager
         try:
-            return manager.load(self.names)["tasks"]
+            return manager.load(self.names)
         except Exception as error:  # the datasets library and the hub client raise many types
             cause = (str(error).strip() or repr(error)).splitlines()[0]
             raise Refusal(f"Cannot load the data of {', '.join(self.names)}: {cause}") from error
+
+    def load(self) -> dict[str, Any]:
+        """Each task by name. Groups are expanded."""
+        return self.loaded["tasks"]
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Of the settings and the data, on which a score depends."""
+        from runtime.checkpoint.digests import digest
+
+        if not self.names:
+            return None
+        options = self.limit, self.num_fewshot, self.apply_chat_template, self.system_instruction
+        tasks = self.load().values()
+        data = (list(task.eval_docs) for task in tasks)
+        return digest(options, [task.dump_config() for task in tasks], *data)

@@ -6,11 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from eval.evaluate import check_comparable
+from eval.comparison import check_comparable
 from eval.metrics import score
 from eval.text import windows
-from export import pipeline
+from export import fleet, pipeline
 from export.preflight import preflight
+from export.recipe.for_fleet import programs_for
 from export.recipe.options import Recipe
 from export.workspace import destination
 from export.workspace.steps import Work
@@ -45,7 +46,10 @@ def load(source: AnyPath | MetaFiles | Adapted, max_seq_len: int | None = None) 
 @collective
 def quantize(model: Model, recipe: Recipe | None = None) -> Model:
     """A quantized copy. If a mixed-precision target is missed, the error's `model` is the nearest that was found."""
-    recipe = replace(recipe or Recipe(), model=model.source or IN_MEMORY, eval_only=True, save_format="packed")
+    recipe = recipe or Recipe()
+    if recipe.is_fleet:
+        recipe = replace(recipe, soc_model=next(iter(programs_for(recipe))))
+    recipe = replace(recipe, model=model.source or IN_MEMORY, eval_only=True, save_format="packed")
     # The result's codes stay mapped from files that are gone by then, so the system may page them out.
     with ranks.joined(recipe.device) as device, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         job = preflight(recipe, model, device, Path(folder))
@@ -79,8 +83,8 @@ def save(model: Model, folder: AnyPath, save_format: str = "packed") -> Path:
 
 @collective
 def lower(model: Model, folder: AnyPath, recipe: Recipe | None = None) -> dict[str, Any]:
-    """Check a quantized model, compile it, verify it, and write its bundle. Returns the manifest."""
+    """Check a quantized model, compile it, verify it, and write its bundle. Returns the manifest, or a fleet's."""
     if not model.is_quantized:
         raise Refusal("Only a quantized model can be lowered. Call quantize first.")
     recipe = replace(recipe or Recipe(), output_dir=Path(folder), model=model.source or IN_MEMORY)
-    return pipeline.export(recipe, model)[1]
+    return (fleet.export(recipe, model) if recipe.is_fleet else pipeline.export(recipe, model))[1]

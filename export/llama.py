@@ -53,10 +53,13 @@ def recipe_from(args: argparse.Namespace) -> Recipe:
 def command(args: argparse.Namespace) -> None:
     recipe = recipe_from(args)
 
-    from export.pipeline import export
-    from export.report.summary import print_json, print_summary
+    from export import fleet, pipeline
+    from export.report import summary
 
-    export(recipe, announce=print_json if args.json else print_summary)
+    if recipe.is_fleet:
+        fleet.export(recipe, announce=summary.print_fleet_json if args.json else summary.print_fleet)
+    else:
+        pipeline.export(recipe, announce=summary.print_json if args.json else summary.print_summary)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

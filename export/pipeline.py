@@ -14,10 +14,12 @@ from typing import Any
 import torch
 
 from backends.target import Target
+from eval.tasks import TaskRun
 from export.app.chat_proof import CompiledTemplate, compile_template
 from export.app.index import write_index
 from export.checks import remedies
-from export.checks.quality import check, find_reference
+from export.checks.quality import Reference, check, find_reference
+from export.checks.tasks import check_tasks
 from export.checks.tokenizer import ship_tokenizer
 from export.lowering import add_alias, compile_program, verify_program
 from export.preflight import Job, check_output, input_paths, output_folder, preflight
@@ -33,6 +35,7 @@ from runtime.checkpoint.save import save_model
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
 from runtime.records.phone_text import PhoneText
+from runtime.records.scores import Check
 from runtime.records.verdict import Status, failures, judge
 from runtime.system import collectives, ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
@@ -42,20 +45,26 @@ from runtime.system.progress import journal, note, stage
 
 Announce = Callable[[Path, Manifest], None]
 RESUME = "The finished steps are kept. The same command goes on from them."
+TASK_REMEDY = (
+    "Export the float model with the task's text as --calibration_data, or with --target-kl or 8-bit weights. "
+    "To accept the loss, run the task again with a higher --max-task-drop."
+)
 
 
 @collective
-def export(recipe: Recipe, model: Model | None = None, announce: Announce | None = None) -> tuple[Path, dict[str, Any]]:
+def export(
+    recipe: Recipe, model: Model | None = None, announce: Announce | None = None, tasks: TaskRun | None = None
+) -> tuple[Path, dict[str, Any]]:
     """Returns the bundle's folder and its `manifest.json`. `announce` is told of the bundle, whatever its verdict.
 
-    `model` is one in memory, to take in place of the recipe's. A failed verdict raises `CheckFailed`.
+    `model` and `tasks` are in memory, to take in place of the recipe's. A failed verdict raises `CheckFailed`.
     Under torchrun, only the first rank goes beyond the check.
     """
     began = time.perf_counter()
     with ranks.joined(recipe.device) as device, journal() as times, opened_output(recipe, model) as (folder, shop):
         staged = shop.folder / "new"
         with stage("Preflight"):
-            job = preflight(recipe, model, device, shop.folder)
+            job = preflight(recipe, model, device, shop.folder, tasks)
             destination.check_apart(folder, input_paths(job.model))
             phone_text, template = stage_text(job, staged) or (None, None)
         settings, work = job.settings, work_for(job, shop, device)
@@ -64,8 +73,9 @@ def export(recipe: Recipe, model: Model | None = None, announce: Announce | None
             model = quantized(job, work)
 
             reference = find_reference(model, settings.check.reference)
-            checked = check(model, reference, job.texts, job.tasks, work)
-            model = replace(model, history=model.history.with_check(checked, settings.check.max_kl))
+            checked = checked_against(reference, model, job, staged, work)
+            limits = settings.check.max_kl, settings.check.max_task_drop
+            model = replace(model, history=model.history.with_check(checked, *limits))
             manifest = describe(model, settings, checked)
             if not ranks.is_first():
                 collectives.barrier()  # if the first rank is stopped, going on will take every rank's steps
@@ -107,6 +117,16 @@ def quantized(job: Job, work: Work) -> Model:
         model = quantize(job.model, options, job.documents, job.texts.gated[0].windows[0], work)
         model = replace(model, history=replace(model.history, solved_again=job.solves_again))
     return replace(model, history=replace(model.history, languages=job.settings.check.languages))
+
+
+@collective
+def checked_against(reference: Reference, model: Model, job: Job, staged: Path, work: Work) -> Check:
+    checked = check(model, reference, job.texts, work)
+    if job.tasks.names and checked.against is not reference.kind and checked.tasks_digest != job.tasks.digest:
+        raise Refusal(f"Tasks are compared with {model.history.origin}, which was not found. Give it as --reference.")
+    if not ranks.is_first():
+        return checked
+    return check_tasks(checked, model, reference.model, job.tasks, job.settings.check.log_samples, staged, work)
 
 
 def verified(
@@ -175,5 +195,7 @@ def explained(
     error, limit = crash or CheckFailed("\n".join(failures(manifest))), settings.check.max_kl
     if failed := model.history.failed_rows(limit):
         error.add_note(remedies.for_kl(model, settings.quantize.grids, failed))
+    if model.history.failed_tasks:
+        error.add_note(TASK_REMEDY)
     error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
     return error

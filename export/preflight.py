@@ -18,9 +18,9 @@ from export.recipe.for_model import check_nothing_is_ignored, resolve
 from export.recipe.options import Recipe
 from export.recipe.settings import CalibrationOptions, Settings
 from export.weights.mixed_precision import spare_bytes
-from export.weights.plan import HEAD, base_plan, fitted_samples, rare_share, weight_bytes
+from export.weights.plan import HEAD, base_plan, fitted_samples, keeps_tie, rare_share, weight_bytes
 from export.workspace import destination
-from runtime import bundle
+from runtime import bundle, fleet
 from runtime.checkpoint.load import open_checkpoint
 from runtime.checkpoint.origin import load_origin, load_reference
 from runtime.model import activations
@@ -77,6 +77,7 @@ def check_target_context(target: Target | None, context: int) -> None:
 
 def open_model(recipe: Recipe) -> Model:
     """What the small files can show is tried before the weights are fetched."""
+    fleet.refuse_as_model(recipe.model)
     opened = open_checkpoint(recipe.model)
     check_context(opened.config, recipe.max_seq_len or opened.context)
     if opened.record is None:  # one of ours may have another scheme than the default
@@ -86,14 +87,15 @@ def open_model(recipe: Recipe) -> Model:
     return opened.load()
 
 
-def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch: Path) -> Job:
-    """`model` is one in memory, to take in place of the recipe's. `scratch` is where the work will be kept."""
+def preflight(
+    recipe: Recipe, model: Model | None, device: torch.device, scratch: Path, tasks: TaskRun | None = None
+) -> Job:
+    """`model` and `tasks` are in memory, to take in place of the recipe's. `scratch` is where the work will be kept."""
     documents = user_documents(CalibrationOptions.of(recipe))
     for path in recipe.text:
         check_readable(path)
-    tasks = TaskRun(recipe.tasks, recipe.include_path, recipe.limit, recipe.num_fewshot, recipe.batch_size)
-    if tasks.names:
-        tasks.load()
+    tasks = tasks or recipe.task_run
+    _ = tasks.digest  # which loads them, and must come before lm-eval fills in their settings
 
     model = model or open_model(recipe)
     model = replace(model, tokenizer=model.tokenizer.with_template_options(read_options(recipe.chat_template_kwargs)))
@@ -108,7 +110,7 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
 
     solves_again = obstacle(model, target)
     keeps_weights = model.is_quantized and not solves_again
-    grids = kept_grids(model) if keeps_weights else base_plan(model.decoder, options.grids)
+    grids = kept_grids(model, target) if keeps_weights else base_plan(model.decoder, options.grids)
     samples = 0 if keeps_weights else fitted_samples(grids, options)
     check_nothing_is_ignored(model, recipe, documents, keeps_weights, fitted=samples > 0)
     if 0 < samples < one_for_each():
@@ -117,7 +119,8 @@ def preflight(recipe: Recipe, model: Model | None, device: torch.device, scratch
     if sized:
         head = grids[HEAD].size(*model.decoder.lm_head.shape)
         narrowed = rare_share(model.decoder, options) * head / 2  # its rare bands take 4 bits, not 8
-        spare_bytes(weight_bytes(model.decoder, grids) - narrowed, sized)
+        shared = head if keeps_tie(model.decoder, grids, target) else 0
+        spare_bytes(weight_bytes(model.decoder, grids) - narrowed - shared, sized)
     if recipe.reference:
         load_reference(model, recipe.reference)
         if model.history.origin.is_float is not False:  # another tool's checkpoint is its own origin

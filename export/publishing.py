@@ -32,6 +32,7 @@ def describe(model: Model, settings: Settings, checked: Check) -> Manifest:
         bits_per_weight=bits_per_weight(decoder, grids_of(decoder)),
         cache_bits=cache_bits(decoder),
         max_kl=settings.check.max_kl,
+        max_task_drop=settings.check.max_task_drop,
         check=checked,
         failure=model.history.missed_target,
         files={},

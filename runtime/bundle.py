@@ -18,6 +18,7 @@ MANIFEST = "manifest.json"
 REPORT = "report.html"
 INDEX = "halfbyte.json"  # for the chat library
 QUANTIZED = "quantized"
+TASK_CASES = "task_cases.json"
 
 
 def is_bundle(folder: Path) -> bool:
@@ -51,7 +52,7 @@ def manifest_json(manifest: Manifest) -> dict[str, Any]:
         content["target"] |= phone_text or {}
     if manifest.check and not manifest.check.rows:  # a stored check of format 2 is given as it was stored
         del content["check"]["rows"]
-    for stage in ("check", "target", "verification", "failure"):
+    for stage in ("check", "target", "verification", "failure", "max_task_drop"):
         if content[stage] is None:
             del content[stage]
     return {"format_version": FORMAT_VERSION, "verdict": to_json(judge(manifest)), **content}
@@ -70,9 +71,12 @@ def read_manifest(folder: Path) -> Manifest:
     return from_json(Manifest, content, path)
 
 
+def matches(path: Path, listed: File | None) -> bool:
+    return listed is not None and path.is_file() and sha256(path) == listed.sha256
+
+
 def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
-    listed = manifest.files.get(name)
-    return listed is not None and (folder / name).is_file() and sha256(folder / name) == listed.sha256
+    return matches(folder / name, manifest.files.get(name))
 
 
 def require_intact(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from runtime import bundle
+from runtime import bundle, fleet
 from runtime.cli import terminal
 from runtime.cli.tables import print_rows
 from runtime.engines.pte.contents import Method, methods
@@ -91,14 +91,32 @@ def as_json(found: Inspection, folder: Path) -> dict[str, Any]:
     }
 
 
-def command(args: argparse.Namespace) -> None:
-    found = inspect(args.bundle)
-    if args.json:
-        print(json.dumps(as_json(found, args.bundle)))
+def show_bundle(folder: Path, in_json: bool) -> Verdict:
+    found = inspect(folder)
+    if in_json:
+        print(json.dumps(as_json(found, folder)))
     else:
         print_rows(rows(found))
-    if found.verdict.status is Status.FAILED:
-        raise CheckFailed("\n".join(found.verdict.reasons))
+    return found.verdict
+
+
+def show_fleet(folder: Path, in_json: bool) -> Verdict:
+    listed = fleet.read_fleet(folder)
+    damaged = fleet.damaged_files(folder, listed)
+    readable = [name for name in listed.targets if f"{name}/{bundle.MANIFEST}" not in damaged]
+    manifests = {name: bundle.read_manifest(folder / name) for name in readable}
+    verdict = fleet.judge_all(manifests, damaged)
+    if in_json:
+        print(json.dumps(fleet.fleet_json(listed, verdict)))
+    else:
+        print_rows([*fleet.target_rows(listed, manifests), *verdict.rows()])
+    return verdict
+
+
+def command(args: argparse.Namespace) -> None:
+    verdict = (show_fleet if fleet.is_fleet(args.bundle) else show_bundle)(args.bundle, args.json)
+    if verdict.status is Status.FAILED:
+        raise CheckFailed("\n".join(verdict.reasons))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from backends.catalog import Backend, Scheme, TargetOptions
+from backends.catalog import Backend, Chip, Scheme, TargetOptions
 from backends.qnn.phone_libraries import find_libraries
 from backends.qnn.socs import find_soc
 from runtime.phone.libraries import Libraries
@@ -39,6 +39,15 @@ class QnnProgram(PteProgram):
     def required_soc(self) -> str:
         return self.soc
 
+    def runtime_needed(self) -> dict[str, str]:
+        return super().runtime_needed() | {"qnn": self.qnn_version, "htp": f"v{self.htp}"}
+
+    def speed_estimate(self) -> str | None:
+        decode = next(iter(self.traffic.values()), {})
+        parts = [f"{decode['read_total'] / 1e6:.1f} MB read"] if "read_total" in decode else []
+        parts += [f"{next(iter(self.cycles.values())) / 1e6:.2f} million cycles"] if self.cycles else []
+        return f"{' and '.join(parts)} for a token (compiler estimate)" if parts else None
+
     def traffic_by_method(self) -> dict[str, dict[str, int]]:
         return self.traffic
 
@@ -72,6 +81,10 @@ class Qnn(Backend):
             raise Refusal("The HTP looks up embedding rows with one scale each. Drop the group, as in -E 8,0.")
         if options.kv_bits == 16 and not soc.has_wide_matmul:
             raise Refusal(f"{soc.model} cannot multiply 16 by 16 bits, which takes HTP v73. Use --kv-bits 8.")
+
+    def chip(self, name: str) -> Chip:
+        soc = find_soc(name)
+        return Chip(soc.model, (soc.htp, soc.vtcm_megabytes))
 
     def takes_prefill_len(self, options: TargetOptions) -> bool:
         return options.kv_cache != "inplace"

@@ -11,6 +11,7 @@ class Soc:
     model: str
     htp: int
     marketing: tuple[str, ...] = ()
+    vtcm_megabytes: int = 8  # the HTP's own memory, for which a program is scheduled
 
     @property
     def has_blocks(self) -> bool:
@@ -38,9 +39,9 @@ class Soc:
 
 
 SOCS = (
-    Soc("SM8350", 68, ("888", "888+")),
+    Soc("SM8350", 68, ("888", "888+"), vtcm_megabytes=4),
     Soc("SA8295", 68),
-    Soc("QCM6490", 68),
+    Soc("QCM6490", 68, vtcm_megabytes=2),
     Soc("SM8450", 69, ("8 Gen 1",)),
     Soc("SM8475", 69, ("8+ Gen 1",)),
     Soc("SXR2230P", 69),
@@ -48,17 +49,17 @@ SOCS = (
     Soc("SC8380XP", 73, ("X Elite",)),
     Soc("SA8255", 73),
     Soc("QCS9100", 73),
-    Soc("SSG2115P", 73),
-    Soc("SSG2125P", 73),
-    Soc("SXR1230P", 73),
+    Soc("SSG2115P", 73, vtcm_megabytes=2),
+    Soc("SSG2125P", 73, vtcm_megabytes=2),
+    Soc("SXR1230P", 73, vtcm_megabytes=2),
     Soc("SM8650", 75, ("8 Gen 3",)),
     Soc("SM8750", 79, ("8 Elite",)),
     Soc("SXR2330P", 79),
     Soc("SM8850", 81, ("8 Elite Gen 5",)),
     Soc("SM8845", 81, ("8 Gen 5",)),
-    Soc("SA8797", 81),
-    Soc("SAR2230P", 81),
-    Soc("SW6100", 81),
+    Soc("SA8797", 81, vtcm_megabytes=16),
+    Soc("SAR2230P", 81, vtcm_megabytes=4),
+    Soc("SW6100", 81, vtcm_megabytes=4),
 )
 # Other chips of recent phones. Despite their names, they are not those above, and ExecuTorch 1.5 has no entry for them.
 OTHER_CHIPS = {

@@ -15,7 +15,8 @@ from statistics import mean
 
 import torch
 
-from eval.evaluate import evaluate
+from eval.comparison import compare
+from eval.tasks import TaskRun
 from export.calibration.samples import HELD_OUT, built_in_samples
 from export.recipe.modes import EFFORTS
 from export.recipe.options import Recipe
@@ -94,8 +95,13 @@ def main():
     rows, (first_text, *other_texts) = {}, [*args.text, *args.languages]
     for name in args.runs or [*OURS, *(PEERS if args.peers else ())]:
         source, bits, seconds = (peer if name in PEERS else ours)(name, args)
-        first = evaluate(str(source), first_text, CONTEXT, FIRST_WINDOWS, args.model)
-        kls = [first.kl, *(evaluate(str(source), text, CONTEXT, OTHER_WINDOWS, args.model).kl for text in other_texts)]
+        first, *others = (
+            score
+            for texts, limit in (([first_text], FIRST_WINDOWS), (other_texts, OTHER_WINDOWS))
+            if texts
+            for score in compare([str(source)], args.model, texts, TaskRun(()), CONTEXT, limit)[0].texts.values()
+        )
+        kls = [score.kl for score in (first, *others)]
         rows[name] = kls + ([mean(kls[len(args.text) :])] if args.languages else [])
         cells = " | ".join(f"{kl:.4f}" for kl in rows[name])
         print(f"| {name} | {cells} | {first.perplexity:.2f} | {bits:.2f} | {seconds:.0f} |", flush=True)

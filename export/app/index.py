@@ -16,7 +16,7 @@ INDEX_VERSION = 1
 
 
 def describe(path: Path) -> dict[str, Any]:
-    return {"name": path.name, "bytes": path.stat().st_size, "checksum": checksum(path)}
+    return {"name": path.name, "bytes": path.stat().st_size, "checksum": checksum(path), "sha256": bundle.sha256(path)}
 
 
 def describe_program(folder: Path, program: Program) -> dict[str, Any]:
@@ -25,6 +25,7 @@ def describe_program(folder: Path, program: Program) -> dict[str, Any]:
         "soc": program.required_soc,
         "file": describe(folder / program.phone_file),
         "emulator": describe(folder / program.host_file) if has_twin else None,
+        "runtime": program.runtime_needed(),
     }
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from eval.answers import check_answers
 from eval.metrics import score, score_each
-from eval.tasks import TaskRun
 from export.checks.texts import CheckText, CheckTexts
 from export.workspace.steps import Work, input_digest
 from runtime.checkpoint.digests import model_digest
@@ -18,7 +17,6 @@ from runtime.model.model import Model, fork
 from runtime.records.scores import Against, Answers, Check, Kind, Row, Score, Text
 from runtime.records.serialization import from_json
 from runtime.source import Source
-from runtime.system import ranks
 from runtime.system.marks import collective
 from runtime.system.progress import note, stage
 
@@ -56,7 +54,7 @@ def has_every_row(stored: Check, texts: CheckTexts) -> bool:
     wanted = [(text.on, text.tokens) for text in (*texts.gated, *texts.openings)]
     found = [(row.on, row.score.tokens) for row in stored.all_rows() if row.on.kind is not Kind.ANSWERS]
     asked = (len(stored.chat.answers), stored.chat.conversations) if stored.chat else (0, None)
-    return found == wanted and asked == (len(texts.questions), texts.conversations) and not stored.tasks
+    return found == wanted and asked == (len(texts.questions), texts.conversations)
 
 
 @collective
@@ -77,12 +75,12 @@ def score_texts(
 
 
 @collective
-def check(model: Model, reference: Reference, texts: CheckTexts, tasks: TaskRun, work: Work) -> Check:
+def check(model: Model, reference: Reference, texts: CheckTexts, work: Work) -> Check:
     """The checkpoint's own earlier check stands if it would only be repeated, or if the float model is gone."""
-    if reference.kind is not Against.FLOAT and not tasks.names and (stored := stored_check(model, texts.asked_for)):
+    if reference.kind is not Against.FLOAT and (stored := stored_check(model, texts.asked_for)):
         note(f"{model.history.origin} was not found, so the check that this checkpoint stores is used.")
         return stored
-    stored = None if tasks.names else stored_check(model, texts.gated)
+    stored = stored_check(model, texts.gated)
     if stored and stored.context == model.decoder.context and has_every_row(stored, texts):
         note("These weights and ranges were checked on these texts before, so that check is used.")
         return stored
@@ -97,18 +95,10 @@ def check(model: Model, reference: Reference, texts: CheckTexts, tasks: TaskRun,
         first, *rows = score_texts(engine, expected, texts, len(tokenizer), work)
     with stage("Chat check"):
         chat = work.keep("chat", answer)
-    figures = {}
-    if tasks.names and ranks.is_first():
-        with stage("Tasks"):
-            from eval.harness import metrics, run_tasks
-
-            for label, each in {"quantized": engine, "reference": expected}.items():
-                figures[label] = metrics(run_tasks(each, tokenizer, engine.context, tasks))
     return Check(
         reference=reference.name,
         text=first.score,
         chat=from_json(Answers, chat) if chat else None,
-        tasks=figures,
         against=reference.kind,
         on=Text(first.on.name, first.on.key) if first.on.kind is Kind.FILE else Text(),
         model_digest=model_digest(model),

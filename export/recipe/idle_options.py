@@ -22,6 +22,14 @@ GRID_OPTIONS = ("group_size", "asymmetric", "head_bits", "embedding_bits", "embe
 WEIGHT_OPTIONS = ("effort", "seed", "calibration_samples", *GRID_OPTIONS, *group(ROUNDING), *group(AUTOROUND))
 DATA_OPTIONS = ("calibration_data", "calibration_prompt", "calibration_tasks", "calibration_limit")
 SAMPLE_OPTIONS = (*DATA_OPTIONS, "calibration_seq_length")
+TASK_OPTIONS = (
+    "num_fewshot",
+    "batch_size",
+    "apply_chat_template",
+    "system_instruction",
+    "log_samples",
+    "max_task_drop",
+)
 GOAL_OPTIONS = ("target_kl", "target_size")
 FILE_OPTIONS = ("output_name", "kv_cache", "shards", "further_methods", "lookahead")
 PROGRAM_OPTIONS = (*FILE_OPTIONS, "prefill_len", "verify")
@@ -39,7 +47,7 @@ def idle_anyway(recipe: Recipe) -> Idle:
         why = f"{recipe.mode[0]} is a checkpoint that is compiled for no phone. Drop it, or use -qmode 16a4w."
         idle |= dict.fromkeys(("soc_model", "kv_bits", *FILE_OPTIONS), why)
     if not recipe.tasks:
-        idle |= dict.fromkeys(("num_fewshot", "batch_size"), "No task is run. Drop it, or give --tasks.")
+        idle |= dict.fromkeys(TASK_OPTIONS, "No task is run. Drop it, or give --tasks.")
     if not recipe.calibration_tasks:
         idle["calibration_limit"] = "It counts a task's documents. Drop it, or give --calibration_tasks."
     if not recipe.tasks and not recipe.calibration_tasks:
@@ -86,7 +94,8 @@ def publishable(recipe: Recipe) -> dict[str, Any]:
         "output_dir": None,
     }
     options["reference"] = recipe.reference and public_name(recipe.reference)
-    options["calibration_prompt"] = recipe.calibration_prompt and f"({len(recipe.calibration_prompt)} characters)"
+    for name in ("calibration_prompt", "system_instruction"):
+        options[name] = options[name] and f"({len(options[name])} characters)"
     options["chat_template_kwargs"] = sorted(read_options(recipe.chat_template_kwargs)) or None
     options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
     texts = [last_name(path) for path in recipe.text]

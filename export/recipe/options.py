@@ -2,13 +2,14 @@
 
 import json
 import re
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
 
-from backends.catalog import BACKENDS, DEFAULT_BACKEND, Backend, Scheme, TargetOptions, find_backend
+from backends.catalog import BACKENDS, CPU, CPU_BACKEND, DEFAULT_BACKEND, Backend, Scheme, TargetOptions, find_backend
 from eval.languages import parse_languages
+from eval.tasks import TASK_HELP, TaskRun
 from export.recipe.modes import EFFORTS, SCHEMES, parse_mode, scheme_name
 from runtime import defaults
 from runtime.source import Source
@@ -33,6 +34,8 @@ def as_declared(value: Any, spec: Field[Any]) -> Any:
     if spec.default == ():
         items = (value,) if isinstance(value, str | PathLike) else tuple(value or ())
         return tuple(dict.fromkeys(map(Path, items))) if Path in get_args(spec.type) else items
+    if spec.name == "soc_model" and isinstance(value, list | tuple):
+        return ",".join(value)
     if isinstance(value, dict):
         return json.dumps(value)
     if isinstance(value, str | PathLike):
@@ -52,7 +55,9 @@ class Recipe:
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
     device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
     backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=tuple(BACKENDS))
-    soc_model: str = option("SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'")
+    soc_model: str = option(
+        "SM8650", MODEL, "the phone's chip, as in SM8750 or '8 Gen 3'; or a fleet, as in SM8650,SM8750,cpu"
+    )
     max_seq_len: int | None = option(
         None, MODEL, f"the context length C (default: {defaults.CONTEXT})", "--max_seq_length", least=8
     )
@@ -124,6 +129,12 @@ class Recipe:
     tasks: tuple[str, ...] = option((), CHECKS, "also run these lm-eval tasks, on the float and the quantized model")
     num_fewshot: int | None = option(None, CHECKS, "examples before each question (default: the task's own)", least=0)
     batch_size: int = option(defaults.TASK_BATCH, CHECKS, "for tasks", least=1)
+    apply_chat_template: bool = option(False, CHECKS, TASK_HELP["apply_chat_template"])
+    system_instruction: str | None = option(None, CHECKS, TASK_HELP["system_instruction"])
+    log_samples: bool = option(False, CHECKS, "write each task's prompts, answers and scores to OUT/samples-*.jsonl")
+    max_task_drop: float | None = option(
+        None, CHECKS, "fail if a task's metric falls by more, as in 0.02 for two points of accuracy", least=0
+    )
     max_kl: float | None = option(
         None, CHECKS, f"a model past this is not lowered (default: {MAX_KL}, or the limit that it last failed)", least=0
     )
@@ -141,6 +152,8 @@ class Recipe:
             if value is not None and choices and value not in choices:
                 raise Refusal(f"--{name} must be one of {', '.join(map(str, choices))}.")
         object.__setattr__(self, "languages", parse_languages(self.languages))
+        if self.chips == [CPU] and not (self.backend or self.quantization_mode):
+            object.__setattr__(self, "backend", CPU_BACKEND)
         if self.seed >= SEEDS:
             raise Refusal(f"--seed must be below {SEEDS}.")
         if self.output_name and (Path(self.output_name).name != self.output_name or "emulator" in self.output_name):
@@ -162,10 +175,37 @@ class Recipe:
             raise Refusal(
                 f"-qmode {self.quantization_mode} does not run on {self.backend.upper()}. For that, use {schemes}."
             )
-        if backend := self.find_backend():
-            backend.check(self.target_options)
+        if not all(self.chips):
+            raise Refusal(f"--soc_model {self.soc_model!r} has an empty name. Write names with commas between them.")
+        backend = self.find_backend()
+        if self.is_fleet and not (backend and backend.takes_soc and self.lowers):
+            raise Refusal("Several chips take -qmode 16a4w or 16a8w, and no --eval-only. Else name only one.")
+        if self.chips == [CPU] and backend and backend.takes_soc:
+            raise Refusal(
+                f"-qmode {self.mode[0]} is for an NPU. For cpu alone, use {scheme_name(CPU_BACKEND, self.scheme.bits)}."
+            )
+        for chip in self.chips:
+            if backend and (chip != CPU or not self.is_fleet):
+                backend.check(replace(self.target_options, soc_model=chip))
         if self.prefill_len and not self.takes_prefill_len:
             raise Refusal("Only QNN's concat cache has a prefill of fixed length. Drop --prefill_len.")
+
+    @property
+    def chips(self) -> list[str]:
+        """Those of --soc_model, once each. `cpu` comes last."""
+        names = dict.fromkeys(
+            CPU if name.strip().lower() == CPU else name.strip() for name in self.soc_model.split(",")
+        )
+        return sorted(names, key=CPU.__eq__)
+
+    @property
+    def is_fleet(self) -> bool:
+        return len(self.chips) > 1
+
+    @property
+    def task_run(self) -> TaskRun:
+        options = self.include_path, self.limit, self.num_fewshot, self.batch_size
+        return TaskRun(self.tasks, *options, self.apply_chat_template, self.system_instruction)
 
     @property
     def mode(self) -> tuple[str, str]:
@@ -191,7 +231,7 @@ class Recipe:
     @property
     def target_options(self) -> TargetOptions:
         return TargetOptions(
-            self.soc_model,
+            self.chips[0],
             self.kv_cache,
             self.kv_bits,
             self.prefill_len,

@@ -107,6 +107,8 @@ class CheckOptions:
     windows: int | None  # of each gated text, at most
     texts: tuple[Path, ...]  # the user's
     languages: tuple[str, ...]  # those that are gated
+    max_task_drop: float | None = None
+    log_samples: bool = False
 
 
 @dataclass(frozen=True)
@@ -162,4 +164,5 @@ class Settings:
         quantize = QuantizeOptions(grids, CalibrationOptions.of(recipe), solver, goal, in_effect(recipe))
         max_kl = MAX_KL if recipe.max_kl is None else recipe.max_kl
         windows = None if recipe.tasks else recipe.limit
-        return cls(quantize, CheckOptions(recipe.reference, max_kl, windows, recipe.text, recipe.languages), output)
+        texts, tasks = (windows, recipe.text, recipe.languages), (recipe.max_task_drop, recipe.log_samples)
+        return cls(quantize, CheckOptions(recipe.reference, max_kl, *texts, *tasks), output)

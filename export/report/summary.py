@@ -1,10 +1,11 @@
 """What an export prints when it ends: a table, or the manifest."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
-from runtime import bundle
-from runtime.cli.tables import print_rows
+from runtime import bundle, fleet
+from runtime.cli.tables import print_rows, with_error
 from runtime.records.manifest import Manifest
 from runtime.records.program import Rows
 from runtime.records.scores import Check, Row
@@ -38,10 +39,10 @@ def quality(check: Check, limit: float) -> Rows:
     for row in check.rows:
         yield f"On {row.on.name}", figures_of(row, limit)
     yield from warnings(check)
-    for task, figures in check.tasks.get("quantized", {}).items():
-        for name, value in figures.items():
-            if not name.endswith("_stderr"):
-                yield task, f"{name} {value:.4f} (reference {check.tasks['reference'][task][name]:.4f})"
+    for task in check.task_scores:
+        for metric in task.metrics:
+            figures = f"{with_error(metric.value, metric.stderr)} (reference {metric.reference:.4f})"
+            yield task.name, f"{metric.name} {figures}, on {task.count} cases"
 
 
 def solving(manifest: Manifest) -> Rows:
@@ -75,3 +76,16 @@ def print_summary(folder: Path, manifest: Manifest) -> None:
 
 def print_json(_folder: Path, manifest: Manifest) -> None:
     print(json.dumps(bundle.manifest_json(manifest)))
+
+
+def print_fleet(folder: Path, listed: fleet.Fleet, manifests: Mapping[str, Manifest]) -> None:
+    rows = list(fleet.target_rows(listed, manifests))
+    if (folder / fleet.SHIP).exists():
+        rows.append(("Apps download", str(folder / fleet.SHIP)))
+    rows += [("Report", str(folder / bundle.REPORT)), ("Written to", str(folder))]
+    print()
+    print_rows([*rows, *fleet.judge_all(manifests).rows()])
+
+
+def print_fleet_json(_folder: Path, listed: fleet.Fleet, manifests: Mapping[str, Manifest]) -> None:
+    print(json.dumps(fleet.fleet_json(listed, fleet.judge_all(manifests))))

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from runtime import bundle
+from runtime import bundle, fleet
 from runtime.system.errors import Refusal
 
 WORKSHOP = ".halfbyte"
@@ -53,7 +53,7 @@ def is_litter(path: Path) -> bool:
 
 def stays(entry: Path) -> bool:
     """Whether an entry of the output folder is no part of the bundle there, and is in nobody's way."""
-    kept_failure = entry.name.startswith(UNFINISHED) and bundle.is_bundle(entry)
+    kept_failure = entry.name.startswith(UNFINISHED) and (bundle.is_bundle(entry) or fleet.is_fleet(entry))
     return is_litter(entry) or entry.name.startswith(WORKSHOP) or kept_failure
 
 
@@ -73,14 +73,14 @@ def check_replaceable(folder: Path, bundles: bool = True) -> None:
         return
     if not folder.is_dir():
         raise Refusal(f"{folder} is a file. Give a new or empty folder.")
-    manifest = None
-    if bundles and bundle.is_bundle(folder):
+    files, listing = None, fleet.MANIFEST if fleet.is_fleet(folder) else bundle.MANIFEST
+    if bundles and (bundle.is_bundle(folder) or fleet.is_fleet(folder)):
         with suppress(Refusal):  # another tool's manifest.json is named below, like any other file
-            manifest = bundle.read_manifest(folder)
+            files = (fleet.read_fleet(folder) if fleet.is_fleet(folder) else bundle.read_manifest(folder)).files
     for name in contents(folder):
-        if manifest is None:
+        if files is None:
             raise Refusal(f"{folder} holds {name}, which would be lost. Give a new or empty folder.")
-        if name != bundle.MANIFEST and not bundle.is_intact(folder, manifest, name):
+        if name != listing and not bundle.matches(folder / name, files.get(name)):
             raise Refusal(f"{folder} holds {name}, which this tool did not write. Give a new or empty folder.")
 
 
@@ -133,7 +133,7 @@ def finish_publishing(folder: Path, shop: Path) -> None:
     """
 
     def manifest_first(paths: Iterable[Path]) -> list[Path]:
-        return sorted(paths, key=lambda path: path.name != bundle.MANIFEST)
+        return sorted(paths, key=lambda path: path.name not in (bundle.MANIFEST, fleet.MANIFEST))
 
     folder.mkdir(exist_ok=True)
     if (shop / LEAVING).exists():

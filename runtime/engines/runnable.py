@@ -5,22 +5,25 @@ from contextlib import contextmanager
 
 import torch
 
-from runtime import bundle
+from runtime import bundle, fleet
 from runtime.checkpoint.load import bundle_folder, check_within, open_checkpoint
 from runtime.engines.engine import Engine
 from runtime.engines.execution import EXACT, Execution
 from runtime.engines.pytorch.host import host_engine
-from runtime.source import Source
+from runtime.source import Source, paths
 from runtime.system import ranks
 from runtime.system.errors import Refusal
 from runtime.system.marks import collective
 from runtime.system.progress import stage
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")  # of two in one folder, the first is read
 
 
 class Runnable:
     """A SOURCE whose tokenizer and context length are known, and whose weights are not yet loaded."""
 
     def __init__(self, source: Source, context: int | None = None, execution: Execution = EXACT) -> None:
+        fleet.refuse_as_model(source)
         self.execution, self.bundle = execution, bundle_folder(source)
         self.manifest = bundle.read_manifest(self.bundle) if self.bundle else None
         if self.manifest:
@@ -36,6 +39,16 @@ class Runnable:
                 f"{source} rounds its activations as the phone does, which takes eager float32.\n"
                 "Drop --kernels and --compile, or export with -qmode int4, int8 or fp8."
             )
+
+    def size(self) -> int:
+        """Bytes of a bundle's program, or else of the weights, once they are loaded."""
+        if self.manifest and self.manifest.phone_file:
+            return self.manifest.phone_file.bytes
+        places = paths(self.opened.source)
+        folder = self.opened.files.folder
+        files = list(folder.iterdir()) if folder else [file for place in places for file in (place, *place.glob("*"))]
+        sizes = (sum(file.stat().st_size for file in files if file.suffix == kind) for kind in WEIGHT_SUFFIXES)
+        return next(filter(None, sizes), 0)
 
     @collective
     def start(self) -> Engine:

@@ -75,6 +75,14 @@ void describe(const Answer& answer, halfbyte_answer* result) {
 
 using namespace halfbyte;
 
+halfbyte_status halfbyte_choose(const char* folder, const halfbyte_options* options, const char** name) {
+  thread_local std::string chosen;
+  return guarded([&] {
+    chosen = best_program(given(folder, "folder"), options ? *options : halfbyte_options());
+    *given(name, "name") = chosen.c_str();
+  });
+}
+
 halfbyte_status halfbyte_open(const char* path, const halfbyte_options* options, halfbyte_chat** chat) {
   return guarded([&] {
     *given(chat, "chat") = nullptr;

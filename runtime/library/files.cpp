@@ -4,6 +4,7 @@
 #include <sys/system_properties.h>
 #endif
 
+#include <algorithm>
 #include <cctype>
 #include <cinttypes>
 #include <filesystem>
@@ -76,27 +77,42 @@ std::string this_soc() {
 #endif
 }
 
-// The first that suits the chip. A speed bin, such as SM8750P, has its chip's name and then more.
-const Json& choose_program(const Json& programs, std::string soc) {
+// The files that suit the chip, best first. A speed bin, such as SM8750P, has its chip's name and then more.
+std::vector<Json> suitable_programs(const Json& programs, const halfbyte_options& options, bool emulates) {
+  std::string soc = options.soc ? options.soc : this_soc(), names;
   for (char& letter : soc) letter = std::toupper(uint8_t(letter));
-  std::string names;
+  std::vector<Json> files;
   for (const Json& program : programs) {
-    if (program.at("soc").is_null()) return program.at("file");
-    const std::string name = program.at("soc");
+    const std::string name = program.at("soc").is_null() ? "" : program.at("soc");
     const bool is_this_chip = soc.rfind(name, 0) == 0 && !std::isdigit(uint8_t(soc[name.size()]));
-    if (is_this_chip || (HAS_EMULATOR && soc.empty())) {
-      if (!HAS_EMULATOR) return program.at("file");
-      if (!program.at("emulator").is_null()) return program.at("emulator");
-    }
+    if (name.empty() || (is_this_chip && !emulates)) files.push_back(program.at("file"));
+    else if (emulates && (is_this_chip || soc.empty()) && !program.at("emulator").is_null()) files.push_back(program.at("emulator"));
     names += (names.empty() ? "" : ", ") + name;
   }
+  if (!files.empty()) return files;
   const std::string here = !soc.empty() ? "this chip is " + soc
-                           : HAS_EMULATOR ? "has no file for this machine's emulator"
-                                          : "this device does not name its chip (set the `soc` option)";
-  throw Failure(HALFBYTE_WRONG_SOC, "This model is for " + names + ", and " + here + ". An 8da4w export runs on any.");
+                           : emulates   ? "has no file for this machine's emulator"
+                                        : "this device does not name its chip (set the `soc` option)";
+  throw Failure(HALFBYTE_WRONG_SOC, "This model is for " + names + ", and " + here + ". Add cpu to its --soc_model.");
+}
+
+Json read_index(const fs::path& folder) {
+  if (!fs::exists(folder / INDEX)) {
+    throw Failure(HALFBYTE_BAD_FILE, folder.string() + " has no " + INDEX + ". Copy it from the bundle, or from a fleet's " +
+                                         "ship/. If a bundle has none, pass it to export.llama as --model.");
+  }
+  Json index = read_json(folder / INDEX);
+  if (index.at("format_version") > INDEX_VERSION) {
+    throw Failure(HALFBYTE_BAD_FILE, (folder / INDEX).string() + " is from a newer Halfbyte. Upgrade the library.");
+  }
+  return index;
 }
 
 }  // namespace
+
+std::string best_program(const std::string& folder, const halfbyte_options& options) {
+  return suitable_programs(read_index(folder).at("programs"), options, /*emulates=*/false).front().at("name");
+}
 
 Files find_files(const std::string& path, const halfbyte_options& options) {
   Files files;
@@ -108,16 +124,12 @@ Files find_files(const std::string& path, const halfbyte_options& options) {
   }
   const fs::path folder = path;
   if (options.tokenizer) throw Failure(HALFBYTE_BAD_INPUT, "A folder has its own tokenizer. Give no other.");
-  if (!fs::exists(folder / INDEX)) {
-    throw Failure(HALFBYTE_BAD_FILE, path + " has no " + INDEX + ". Copy it from the bundle. If that has none, " +
-                                         "pass its quantized/ folder to export.llama as --model.");
-  }
-  files.index = read_json(folder / INDEX);
-  if (files.index.at("format_version") > INDEX_VERSION) {
-    throw Failure(HALFBYTE_BAD_FILE, (folder / INDEX).string() + " is from a newer Halfbyte. Upgrade the library.");
-  }
+  files.index = read_index(folder);
   files.generation_config = read_json(folder / "generation_config.json");
-  files.program = checked(folder, choose_program(files.index.at("programs"), options.soc ? options.soc : this_soc()));
+  const auto programs = suitable_programs(files.index.at("programs"), options, HAS_EMULATOR);
+  const auto is_here = [&](const Json& file) { return fs::exists(folder / file.at("name").get<std::string>()); };
+  const auto present = std::find_if(programs.begin(), programs.end(), is_here);
+  files.program = checked(folder, present == programs.end() ? programs.front() : *present);
   files.tokenizer = checked(folder, files.index.at("tokenizer"));
   return files;
 }

@@ -15,6 +15,8 @@ struct Files {
   Json index = Json::object(), generation_config = Json::object();  // empty for a bare .pte
 };
 
+// The name of the program that a phone should download, by the index alone.
+std::string best_program(const std::string& folder, const halfbyte_options& options);
 Files find_files(const std::string& path, const halfbyte_options& options);
 
 }  // namespace halfbyte

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runtime.records.scores import Check, Row
+from runtime.records.scores import Against, Check, Row
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class History:
     languages: tuple[str, ...] = ()  # those that its latest export was for
     checks: tuple[Check, ...] = ()
     failed_limit: float | None = None  # the --max-kl of its latest export, if a check was past that
+    failed_tasks: dict[str, str] = field(default_factory=dict)  # how each was past --max-task-drop
 
     # How its weights were solved. These stay empty where another tool's codes were kept.
     mode: str | None = None  # the scheme and the solver, as -qmode gave them
@@ -47,9 +48,16 @@ class History:
     solved_again: str | None = None  # why weights that were already quantized could not be kept
     missed_target: str | None = None  # how --target-kl or --target-size was missed
 
-    def with_check(self, check: Check, max_kl: float) -> History:
+    def with_check(self, check: Check, max_kl: float, max_task_drop: float | None = None) -> History:
+        """A task that failed stays so, until it is within a limit against the float model."""
+        failed_tasks = dict(self.failed_tasks)
+        for task in check.task_scores:
+            if max_task_drop is not None and (past := task.past(max_task_drop)):
+                failed_tasks[task.name] = f"{past}, past --max-task-drop {max_task_drop}"
+            elif max_task_drop is not None and check.against is Against.FLOAT:
+                failed_tasks.pop(task.name, None)
         checks = (*(earlier for earlier in self.checks if not check.replaces(earlier)), check)
-        history = replace(self, checks=checks)
+        history = replace(self, checks=checks, failed_tasks=failed_tasks)
         return replace(history, failed_limit=max_kl if history.failed_rows(max_kl) else None)
 
     def rows_past(self, limit: float) -> list[tuple[Check, Row]]:

@@ -28,6 +28,7 @@ class Manifest:
     bits_per_weight: float
     cache_bits: int | None
     max_kl: float
+    max_task_drop: float | None = None
     check: Check | None = None
     target: Program | None = None
     phone_text: PhoneText | None = None  # with a program; the file has its keys among those of `target`

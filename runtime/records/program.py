@@ -34,6 +34,14 @@ class Program(ABC):
     def rows(self) -> Rows:
         """What the phone and the app need."""
 
+    def runtime_needed(self) -> dict[str, str]:
+        """The least version of each part that an app must ship."""
+        return {}
+
+    def speed_estimate(self) -> str | None:
+        """What its compiler says that a token costs, if it does."""
+        return None
+
     def traffic_by_method(self) -> dict[str, dict[str, int]]:
         """The compiler's estimate of the bytes that one call moves, if it gives one."""
         return {}
@@ -52,3 +60,6 @@ class PteProgram(Program):
     @property
     def keeps_its_cache(self) -> bool:
         return self.kv_cache == "inplace"
+
+    def runtime_needed(self) -> dict[str, str]:
+        return {"executorch": self.executorch_version}

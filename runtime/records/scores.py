@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from runtime.records.tasks import TaskScore
+
 
 @dataclass(frozen=True)
 class Score:
@@ -12,6 +14,7 @@ class Score:
     kl: float | None = None  # from the reference to the model, in nats per token
     top1: float | None = None
     kl_by_position: list[float] | None = None  # the mean over each stretch of `eval.metrics.ROWS` positions
+    kl_stderr: float | None = None  # None for a text of only one such stretch
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Check:
     context: int | None = None
     is_partial: bool = False  # --limit may have left out some of the first text
     rows: tuple[Row, ...] = ()  # every other text, language and kind of text
+    task_scores: tuple[TaskScore, ...] = ()
+    tasks_digest: str | None = None  # of their settings and data
 
     def all_rows(self) -> list[Row]:
         """With the first text and the answers, which have fields of their own."""

@@ -49,6 +49,8 @@ def failures(manifest: Manifest, damaged: Sequence[str] = ()) -> Iterator[str]:
         when = "" if check == manifest.check else " An earlier check of these weights measured that."
         measured = f"KL from {check.reference} is {row.score.kl:.3f} on {row.on.name}"
         yield f"{measured}, past --max-kl {manifest.max_kl}.{when}"
+    for reason in manifest.solved.failed_tasks.values():
+        yield f"{reason}."
     if manifest.verification:
         yield from manifest.verification.failures()
         for name, verified in manifest.verification.sha256.items():
@@ -72,7 +74,10 @@ def gaps(manifest: Manifest) -> Iterator[str]:
 
 
 def caveats(manifest: Manifest) -> Iterator[str]:
-    """The languages and the kinds of text that are past the limit, but that nobody asked to gate."""
+    """What nobody asked to gate: tasks whose scores fell, and languages and kinds of text past the limit."""
+    for task in manifest.check.task_scores if manifest.check and manifest.max_task_drop is None else ():
+        if fell := [metric.change() for metric in task.metrics if metric.higher_is_better and metric.is_past(0)]:
+            yield f"Not gated, but on {task.name}, {' and '.join(fell)}. To fail such an export, give --max-task-drop."
     past = [row for _, row in manifest.solved.rows_past(manifest.max_kl)]
     failed = {row.on for row in past if row.is_gated}
     ungated = {row.on: row for row in reversed(past) if row.on not in failed}  # of two, the earlier is against float

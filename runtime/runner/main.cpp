@@ -65,6 +65,12 @@ void run(const Options& options) {
   FILE* out = claim_stdout();
   const auto began = std::chrono::steady_clock::now();
   const halfbyte_options opening = {text_of(options.soc), text_of(options.tokenizer), options.verbose};
+  if (options.choose) {
+    const char* name;
+    check(halfbyte_choose(options.model.c_str(), &opening, &name));
+    fprintf(out, "%s\n", name);
+    return;
+  }
   halfbyte_chat* chat;
   check(halfbyte_open(options.model.c_str(), &opening, &chat));
   const std::unique_ptr<halfbyte_chat, decltype(&halfbyte_close)> owner(chat, halfbyte_close);

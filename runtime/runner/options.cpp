@@ -20,6 +20,7 @@ Runs a bundle's shipped files through libhalfbyte. After each answer comes a lin
   --seed N            default: 0
   --stop IDS          the stop tokens, in place of those in the file; '' for none
   --soc_model SOC     the chip of a phone that does not report one
+  --choose            only print the name of the program that this chip should download
   --no_speculate      never check several guessed tokens in one call
   -v, --verbose       show ExecuTorch's log
 )";
@@ -48,7 +49,7 @@ void check(const Options& options) {
   if (options.limit < 1) throw Refusal("--max_new_tokens takes one number above 0.");
   if (options.system && !options.chat) throw Refusal("--system is a message in the chat template. Add --chat.");
   if (options.chat && !options.ids.empty()) throw Refusal("--chat takes text. Drop --ids.");
-  if (!options.chat && options.ids.empty() && options.prompt.value_or("").empty()) {
+  if (!options.choose && !options.chat && options.ids.empty() && options.prompt.value_or("").empty()) {
     throw Refusal("The prompt is empty. Give --ids, --prompt or --chat.");
   }
   if (options.prompt && is_bare && !options.tokenizer) throw Refusal("--prompt needs --tokenizer.");
@@ -68,6 +69,7 @@ Options parse(int argc, char** argv) {
     };
     if (flag == "-h" || flag == "--help") options.help = true;
     else if (flag == "-v" || flag == "--verbose") options.verbose = true;
+    else if (flag == "--choose") options.choose = true;
     else if (flag == "--chat") options.chat = true;
     else if (flag == "--no-speculate") options.speculate = false;
     else if (flag == "--ids") options.ids = numbers(word, value());

@@ -22,7 +22,7 @@ struct Options {
   std::optional<float> temperature, top_p, repetition_penalty;
   std::optional<int32_t> top_k;
   int32_t limit = 128, seed = 0;
-  bool chat = false, speculate = true, verbose = false, help = false;
+  bool choose = false, chat = false, speculate = true, verbose = false, help = false;
 };
 
 extern const char USAGE[];

@@ -2,12 +2,15 @@ import json
 
 import lm_eval
 import pytest
+import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import tiny
 from eval import llama as cli
-from eval.harness import EngineLM, metrics
+from eval.harness import EngineLM
+from eval.metrics import standard_error
+from eval.task_results import metrics
 from export import llama as export_cli
 from runtime.engines.runnable import Runnable
 
@@ -90,3 +93,48 @@ def test_a_task_that_cannot_run_is_refused_before_solving(checkpoint, command, t
     arguments = "--model", checkpoint, "-qmode", "int8", "--max_seq_len", 32, "-o", tmp_path / "out", *flags
     status, _, errors = command(export_cli, *arguments, "--tasks", task, "--include_path", tmp_path)
     assert status == 2 and named in errors and "Weights" not in errors
+
+
+def test_a_chat_template_and_a_system_instruction_are_applied_as_lm_eval_does(checkpoint, tasks, command, tmp_path):
+    options = {"apply_chat_template": True, "system_instruction": "Be brief.", "limit": 3, "num_fewshot": 1}
+    manager = TaskManager(include_path=str(tasks), include_defaults=False)
+    model = HFLM(checkpoint, device="cpu", dtype="float32", max_length=200)
+    theirs = lm_eval.simple_evaluate(model, tasks=["choice"], task_manager=manager, **options)
+    flags = "--apply_chat_template", "--system_instruction", "Be brief.", "--limit", 3, "--num_fewshot", 1
+    flags += "--log_samples", "--output_path", tmp_path / "a.json", "--max_seq_len", 200
+    ours = figures(command, checkpoint, "--tasks", "choice", "--include_path", tasks, *flags)
+    assert ours["choice"] == pytest.approx(metrics(theirs)["choice"], rel=1e-3)
+    samples = [json.loads(line) for line in (tmp_path / "a-samples" / "1-choice.jsonl").read_text().splitlines()]
+    prompts = [sample["arguments"][0][0] for sample in samples]
+    assert prompts == [sample["arguments"][0][0] for sample in theirs["samples"]["choice"]]
+    assert prompts[0].startswith("<s><|turn|>system\nBe brief.")
+
+
+def test_several_sources_get_the_figures_that_each_gets_alone(
+    checkpoint, bundle, tasks, command, tmp_path, monkeypatch
+):
+    loads, load = [], TaskManager.load
+    monkeypatch.setattr(TaskManager, "load", lambda *arguments: loads.append(1) or load(*arguments))
+    (text := tmp_path / "a.txt").write_text("Some words of the user's own, and then some more of them. " * 4)
+    sources, flags = (bundle[0] / "quantized", checkpoint), ("--reference", checkpoint, "--text", text)
+    task = "--tasks", "choice", "--include_path", tasks
+    both = figures(command, *sources, *flags, *task)
+    assert len(loads) == 1
+    quantized, same = both["sources"]
+    assert quantized["texts"][str(text)] == figures(command, sources[0], *flags)
+    assert quantized["tasks"] == figures(command, sources[0], *task) and same["tasks"] == both["reference"]["tasks"]
+    assert (
+        same["texts"][str(text)]["kl"] == 0 and quantized["bytes"] == (sources[0] / "model.safetensors").stat().st_size
+    )
+    table = command(cli, *sources, *flags, *task)[1]
+    score = quantized["texts"][str(text)]
+    assert f"{score['kl']:.4f} ± {score['kl_stderr']:.4f}" in table and "choice, 6 cases" in table
+
+
+def test_kls_standard_error_is_the_spread_of_its_mean_though_neighbouring_tokens_err_alike():
+    generator, errors, means = torch.Generator().manual_seed(0), [], []
+    for _ in range(300):
+        by_token = torch.rand(160, generator=generator).repeat_interleave(8).view(-1, 32)
+        errors.append(standard_error(torch.stack([torch.full((40,), 32.0), by_token.sum(1)], 1)))
+        means.append(by_token.mean())
+    assert sum(errors) / 300 == pytest.approx(torch.stack(means).std().item(), rel=0.12)

@@ -65,6 +65,10 @@ typedef struct {
 /* Gets the answer as it is written, in whole characters. `text` ends with a NUL, and holds only during the call. */
 typedef void (*halfbyte_listener)(const char* text, size_t size, void* user);
 
+/* Which of a fleet's programs this phone should download. `folder` need only hold halfbyte.json.
+ * `*name` holds until this thread calls this again. */
+halfbyte_status halfbyte_choose(const char* folder, const halfbyte_options* options, const char** name);
+
 /* `path` is the folder of a bundle's shipped files, or a bare .pte. `options` may be NULL. */
 halfbyte_status halfbyte_open(const char* path, const halfbyte_options* options, halfbyte_chat** chat);
 halfbyte_status halfbyte_close(halfbyte_chat* chat);

@@ -92,15 +92,19 @@ class Chat @JvmOverloads constructor(folder: String, system: String = "", soc: S
     }
 
     private fun open() = handle.also { check(it != 0L) { "The chat is closed." } }
+}
 
-    private fun utf8(text: String): ByteArray {
-        if ('\u0000' in text) throw HalfbyteException(Status.BAD_INPUT, "The text holds a NUL character.")
-        return text.encodeToByteArray()
-    }
+/** Which of a fleet's programs this phone should download. `folder` need only hold halfbyte.json. */
+@JvmOverloads fun chooseProgram(folder: String, soc: String = ""): String =
+    arrayOf(ByteArray(0)).also { checked(Native.choose(utf8(folder), utf8(soc), it)) }[0].decodeToString()
 
-    private fun checked(status: Int) {
-        if (status != 0) throw HalfbyteException(Status.entries[status], Native.error().decodeToString())
-    }
+private fun utf8(text: String): ByteArray {
+    if ('\u0000' in text) throw HalfbyteException(Status.BAD_INPUT, "The text holds a NUL character.")
+    return text.encodeToByteArray()
+}
+
+private fun checked(status: Int) {
+    if (status != 0) throw HalfbyteException(Status.entries[status], Native.error().decodeToString())
 }
 
 /** jni.cpp has these. */
@@ -109,6 +113,7 @@ private object Native {
         System.loadLibrary("halfbyte")
     }
 
+    external fun choose(folder: ByteArray, soc: ByteArray, result: Array<ByteArray>): Int
     external fun open(folder: ByteArray, soc: ByteArray, handle: LongArray): Int
     external fun close(handle: Long): Int
     external fun start(handle: Long, system: ByteArray): Int

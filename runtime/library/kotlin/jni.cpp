@@ -46,6 +46,15 @@ void relay_text(const char* text, size_t size, void* user) {
 
 }  // namespace
 
+NATIVE(jint, choose, jbyteArray folder, jbyteArray soc, jobjectArray result) {
+  const std::string chip = from_java(env, soc);
+  const halfbyte_options options = {chip.empty() ? nullptr : chip.c_str(), nullptr, false};
+  const char* name = "";
+  const halfbyte_status status = halfbyte_choose(from_java(env, folder).c_str(), &options, &name);
+  if (const jbyteArray bytes = to_java(env, name, strlen(name))) env->SetObjectArrayElement(result, 0, bytes);
+  return status;
+}
+
 NATIVE(jint, open, jbyteArray folder, jbyteArray soc, jlongArray handle) {
   const std::string chip = from_java(env, soc);
   const halfbyte_options options = {chip.empty() ? nullptr : chip.c_str(), nullptr, false};

@@ -2,7 +2,7 @@
 
 import pytest
 
-from backends.qnn.socs import find_soc
+from backends.qnn.socs import SOCS, find_soc
 from runtime.system.errors import Refusal
 
 SAME_CHIP = {
@@ -34,3 +34,11 @@ def test_a_bin_or_an_edition_is_the_same_chip():
 def test_another_chip_is_named_and_sent_to_the_cpu(name, told):
     with pytest.raises(Refusal, match=f"{told}.*\n.*-qmode 8da4w"):
         find_soc(name)
+
+
+def test_each_chip_has_the_hardware_that_executorch_compiles_for():
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset, _soc_info_table
+
+    for soc in SOCS:
+        htp = _soc_info_table[QcomChipset[soc.model]].htp_info
+        assert (soc.htp, soc.vtcm_megabytes) == (htp.htp_arch, htp.vtcm_size_in_mb)

@@ -23,7 +23,7 @@ def test_it_gives_the_figures_of_the_manifest_and_fetches_nothing(bundle):
     page, manifest = Page(bundle[0]), bundle[1]
     text, read = manifest["check"]["text"], manifest["target"]["traffic"]["kv_forward"]["read_total"]
     figures = [f"{text['kl']:.4f}", f"{text['reference_perplexity']:.2f}", f"{read / 1e6:.1f}"]
-    figures += [f"{value:.2f}" for value in manifest["verification"]["perplexity"].values()]
+    figures += [f"{value:.4f}" for value in manifest["verification"]["kl"].values()]
     for fact in [
         "Checked and verified",
         "not run on a phone",

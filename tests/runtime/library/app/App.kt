@@ -8,6 +8,7 @@ fun statusOf(call: () -> Unit) = (runCatching(call).exceptionOrNull() as Halfbyt
 fun checkCalls(folder: String) {
     check(statusOf { Chat("$folder/absent") } == Status.BAD_FILE)
     check(statusOf { Chat(folder, system = "x".repeat(999)) } == Status.TOO_LONG)
+    check(chooseProgram(folder) == "model.pte")
     val chat = Chat(folder)
     check(statusOf { chat.send("a\u0000b") } == Status.BAD_INPUT)
     check(statusOf { chat.settings = chat.settings.copy(topP = 2f) } == Status.BAD_INPUT)
