@@ -34,6 +34,20 @@ class LoweringCost:
 
 
 @dataclass(frozen=True)
+class TextReading:
+    """What a program's own tokenizer made of some texts, and of the ids that they should have."""
+
+    ids: list[list[int]]
+    streamed: list[str]  # those other ids, decoded one at a time
+    stops: list[int]  # every token that ends an answer
+    template: str | None
+
+
+# Takes each text with whether it asks for BOS, and then the ids to decode.
+TextReader = Callable[[Sequence[tuple[str, bool]], Sequence[list[int]]], TextReading]
+
+
+@dataclass(frozen=True)
 class Trial:
     """A program, opened on this machine to be verified."""
 
@@ -41,6 +55,7 @@ class Trial:
     # Where another file runs in the place of the phone's, this compares the two once the runs are over. It is told
     # whether they are the same bytes, and raises `CheckFailed` at a difference.
     compare_twin: Callable[[bool], Twin] | None = None
+    read_text: TextReader | None = None  # where the program holds its own tokenizer
 
 
 class StaticActivations(ABC):
@@ -73,6 +88,7 @@ class Target(ABC):
     # Each linear layer rounds its inputs to 8 bits, token by token. With neither this nor `static`, they stay float.
     rounds_per_token: ClassVar[bool] = False
     float16_cache: ClassVar[bool] = False
+    ties_head: ClassVar[bool] = False  # its program stores a head that equals the embedding only once
 
     @property
     @abstractmethod
@@ -113,8 +129,19 @@ class Target(ABC):
     def embedding_grid(self, bits: int, group_size: int | None) -> Grid:
         return Grid(bits, group_size)
 
+    def layer_table_grid(self, bits: int, group_size: int) -> Grid:
+        """That of Gemma 4's per-layer embeddings. `group_size` is one that divides each layer's part."""
+        return Grid(bits, group_size)
+
+    def head_grid(self, bits: int, inputs: int) -> Grid:
+        """Unless the user chooses, that of the head of a model whose layers have so many bits."""
+        return self.weight_grid(8, None)
+
     @abstractmethod
     def runs(self, grid: Grid, embedding: bool = False) -> bool: ...
+
+    def runs_layer_table(self, grid: Grid) -> bool:
+        return grid.symmetric
 
     def as_stored(self, weight: QuantizedWeight) -> QuantizedWeight:
         """Another tool's linear layer, with the same codes, and its scales in the type that this backend stores."""
@@ -143,6 +170,10 @@ class Target(ABC):
     @abstractmethod
     def lower(self, model: Model, folder: Path, for_host: bool) -> Program:
         """Write the phone's file and, if asked, the one that this machine needs to run it."""
+
+    def missing_runtime(self) -> str | None:
+        """If this machine can write its program and cannot run it: what is missing, and how to install that."""
+        return None
 
     @abstractmethod
     def trial(self, model: Model, folder: Path, program: Program) -> AbstractContextManager[Trial]: ...

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from backends.target import Target
 from export.checks.program import TOLERANCE, own_noise, script_text, verify
+from export.checks.program_text import verify_text
 from export.workspace.steps import Work
 from runtime import bundle
 from runtime.checkpoint.digests import model_digest
@@ -47,11 +48,15 @@ def verify_program(
         not_run = Verification(ran, {}, math.nan, TOLERANCE, sha256=digests, phone_file=ships)
         if digests[ships] != program.file_sha256:  # before it is loaded, which might crash
             return replace(not_run, damage=f"{ships} changed after it was compiled. Export again.")
+        if missing := target.missing_runtime():
+            return replace(not_run, top1=0.0, tokens=0, missing_runtime=missing)
         try:
             with target.trial(model, folder, program) as trial:
                 calls = [call for run in trial.runs for call in run.calls]
                 text = script_text(model.tokenizer, model.decoder.context, calls)
                 found = replace(verify(model, trial.runs, text, ran, reference), sha256=digests, phone_file=ships)
+                if trial.read_text:
+                    found = replace(found, text=verify_text(model.tokenizer, trial.read_text))
                 if trial.compare_twin:
                     try:
                         found = replace(found, twin=trial.compare_twin(digests[ships] == digests[ran]))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from backends.runners import RunnerSettings, RunnerVersion
+from backends.target import TextReading
 from eval.text import BUILT_IN
 from export.checks.phone_tokenizer import phone_form
 from runtime.records.phone_text import PhoneText
@@ -93,7 +94,7 @@ def read_natively(path: Path, tried: Sequence[Sample], names: Sequence[str]) -> 
         return None
 
 
-def text_mismatch(tokenizer: Tokenizer, tried: Sequence[Sample], reading: Reading) -> str | None:
+def text_mismatch(tokenizer: Tokenizer, tried: Sequence[Sample], reading: Reading | TextReading) -> str | None:
     """None if the library gives the checked ids for each text, and streams those ids as the checked text."""
     wrong = [trial for trial, ids in zip(tried, reading.ids, strict=True) if ids != trial.ids]
     if wrong:

@@ -31,9 +31,10 @@ def obstacle(model: Model, target: Target | None) -> str | None:
             return f"{name} has scattered groups (desc_act), which no target can store"
         if not target:
             continue
-        if not (weight.grid.symmetric if name == LAYER_TABLE else target.runs(weight.grid, name == EMBEDDING)):
-            return f"{name} is {weight.grid}, which {target.name} cannot run"
-        if (weight.scales <= 0).any():
+        grid = weight.grid
+        if not (target.runs_layer_table(grid) if name == LAYER_TABLE else target.runs(grid, name == EMBEDDING)):
+            return f"{name} is {grid}, which {target.name} cannot run"
+        if not grid.signed_scales and (weight.scales <= 0).any():
             return f"{name} has scales that are not positive, which {target.name} cannot run"
     return None
 
@@ -61,9 +62,10 @@ def adopt_trained_codes(model: Model, recipe: Recipe) -> Model:
     return model if reason else adopted
 
 
-def kept_grids(model: Model) -> Plan:
+def kept_grids(model: Model, target: Target | None = None) -> Plan:
     """What `keep_weights` will give."""
-    return {name: Grid(8) if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
+    for_floats = target.weight_grid(8, None) if target else Grid(8)
+    return {name: for_floats if grid.bits > 8 else grid for name, grid in grids_of(model.decoder).items()}
 
 
 @collective
@@ -88,7 +90,7 @@ def round_activations(model: Model, options: QuantizeOptions, documents: list[Do
         return
     for layer in weighted(decoder).values():  # other tools leave the head and the embedding in float
         if layer.quantized is None:
-            solve_tall(layer, layer.matrix, Grid(8), SOLVERS["rtn"])
+            solve_tall(layer, layer.matrix, target.weight_grid(8, None), SOLVERS["rtn"])
     if target.static is None:
         if not (target.rounds_per_token and decoder.lm_head.dynamic):  # else it rounds as when it was checked
             quantize_activations(model, None, target)

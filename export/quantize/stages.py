@@ -20,7 +20,7 @@ from export.solvers import SOLVERS
 from export.transforms import Transformed
 from export.weights.data_free import solve_data_free
 from export.weights.fitting import Fitting
-from export.weights.plan import Plan, base_plan, fitted_samples, rare_share
+from export.weights.plan import Plan, base_plan, fitted_samples, keeps_tie, rare_share
 from export.workspace.steps import Work
 from runtime.checkpoint import layout
 from runtime.checkpoint.digests import digest
@@ -59,15 +59,14 @@ def quantize(model: Model, options: QuantizeOptions, documents: list[Document], 
         calibration = Calibration(**stored)
 
     # With a goal, the target's activations and graphs also decide which layers are promoted.
-    work = work.part(
-        "weights", solver, plan, rare_share(source, options), options.goal and (options.goal, options.grids)
-    )
+    goal = options.goal and (options.goal, options.grids)
+    work = work.part("weights", solver, plan, rare_share(source, options), goal)
     scores = StageScores(model, probe, work)
-    choices = transforms.Choices()
+    choices, tied = transforms.Choices(), keeps_tie(source, plan, target)
     if solver.effort.refined:
         with stage("Transforms"):
-            choices = work.keep("transforms", lambda: transforms.choose(source, calibration.survey, solver.seed))
-    exact = Transformed(source, choices)
+            choices = work.keep("transforms", lambda: transforms.choose(source, calibration.survey, solver.seed, tied))
+    exact = Transformed(source, choices, tied)
 
     if count:
         solved = fit_weights(model, exact, plan, calibration, options, scores, work)

@@ -4,8 +4,9 @@ The codes may then be chosen again by `export.solvers.rounding`, and a whole blo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from export.solvers import autoround, gptq, hqq, rtn
@@ -26,7 +27,17 @@ class Solver:
     def __call__(self, weight: Tensor, grid: Grid, costs: Tensor | None = None) -> QuantizedWeight:
         """Rows do not depend on each other. A search reads them many times, so it gets as many as stay in cache."""
         rows = max(1, SLAB[weight.device.type] // WORKING_COPIES // weight.shape[1])
-        return QuantizedWeight.stacked([self.solve(part, grid, costs) for part in weight.split(rows)])
+        return QuantizedWeight.stacked([self.solve_rows(part, grid, costs) for part in weight.split(rows)])
+
+    def solve_rows(self, weight: Tensor, grid: Grid, costs: Tensor | None) -> QuantizedWeight:
+        """Codes reach further below zero than above. So where scales have signs, a group whose largest weight is
+        positive is solved as its negative, and its scale takes the sign."""
+        if not grid.signed_scales:
+            return self.solve(weight, grid, costs)
+        groups = grid.grouped(weight)
+        signs = torch.where(groups.amax(-1) > -groups.amin(-1), -1.0, 1.0)
+        solved = self.solve((groups * signs[..., None]).flatten(1), grid, costs)
+        return replace(solved, scales=solved.scales * signs)
 
     @property
     def needs_data(self) -> bool:

@@ -29,7 +29,7 @@ LARGE_GROUP_FRACTIONS = 0.4, 1.0, 11
 def search(groups: Tensor, grid: Grid, costs: Tensor | float = 1.0) -> tuple[Tensor, Tensor | None]:
     """The best scales [out, groups] for weights [out, groups, group size], and the covering grid's zero points."""
     covering_scales, zeros = covering(groups, grid)
-    if grid.bits > 4:  # so fine a grid gains nothing by clipping
+    if grid.bits > 6:  # so fine a grid gains nothing by clipping
         return covering_scales, zeros
     offset = 0 if zeros is None else zeros[..., None].float()
     fractions = torch.linspace(*(SMALL_GROUP_FRACTIONS if groups.shape[-1] <= SMALL_GROUP else LARGE_GROUP_FRACTIONS))

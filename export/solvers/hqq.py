@@ -116,6 +116,8 @@ def unclip(
         start = replace(start, scales=grid.snap(start.scales * FINER))
     scales, zeros = start.scales[..., None], 0 if start.zeros is None else start.zeros[..., None]
     low, high = (grid.low - MARGIN - zeros) * scales, (grid.high + MARGIN - zeros) * scales
+    if grid.signed_scales:
+        low, high = low.minimum(high), low.maximum(high)
     row_inverse = None if rows is None else rows.inverse
     moved, sparse = matrix, torch.zeros_like(matrix)
     for _ in range(UNCLIP_ROUNDS):

@@ -10,6 +10,9 @@
 
 A mixer that none of these names gets the rewrites for every branch, and no others. Nor does an attention whose
 cache other layers read.
+
+Rotating the stream moves the last norm's gain into the head, which then differs from the embedding. So where one table
+must serve as both, the stream is not rotated, and the head and its norm stay as they are.
 """
 
 from dataclasses import dataclass
@@ -37,10 +40,10 @@ HEAD_ROWS = 8192  # enough to size the head's columns
 Choices = dict[str, Tensor]
 
 
-def choose(decoder: Decoder, samples: Tensor, seed: int) -> Choices:
+def choose(decoder: Decoder, samples: Tensor, seed: int, tied: bool = False) -> Choices:
     generator, choices = torch.Generator().manual_seed(seed), Choices()
     branches = {f"{index}.{x.name}": x for index, block in enumerate(decoder.blocks) for x in block.branches}
-    if not any(branch.has_out_norm for branch in branches.values()):
+    if not tied and not any(branch.has_out_norm for branch in branches.values()):
         choices["stream"] = stream_rotation(decoder, generator).cpu()
     spans = key_spans(decoder, samples)
     for name, branch in branches.items():
@@ -58,17 +61,20 @@ class Transformed:
 
     source: Decoder
     choices: Choices
+    tied: bool = False  # the head must stay the embedding
 
     @property
     def steps(self) -> list[str]:
         if not self.choices:
             return []
-        untied = ["untied the head"] if self.source.config.tied else []
+        untied = ["untied the head"] if self.source.config.tied and not self.tied else []
         stream = [] if self.rotation is None else ["rotated the residual stream"]
         return [*untied, "folded the norms", *stream, "rotated the values", "balanced the columns and the keys"]
 
     @property
     def skipped(self) -> list[str]:
+        if self.choices and self.tied:
+            return ["skipped the stream's rotation, so that the head stays tied to the embedding"]
         if self.choices and self.rotation is None:
             return ["skipped the stream's rotation, which cannot pass the gains of the output norms"]
         return []
@@ -105,6 +111,10 @@ class Transformed:
                 scale_keys(mixer, self.choices[f"keys.{name}"].to(device))
         return block
 
+    @property
+    def rewrites_head(self) -> bool:
+        return bool(self.choices) and not self.tied
+
     def folded_head(self, rows: slice) -> Tensor:
         return self.rotated(self.source.lm_head.matrix(rows) * self.source.norm.weight)
 
@@ -112,10 +122,10 @@ class Transformed:
     def norm(self) -> RMSNorm:
         """The last one. Its gain takes the sizes of the head's columns, as `balance_readers` does for a branch."""
         norm = fork(self.source.norm)
-        if self.choices:
+        if self.rewrites_head:
             spread = slice(None, None, -(-self.source.config.vocab_size // HEAD_ROWS))
             norm.weight = frozen(column_sizes([self.folded_head(spread)]))
         return norm
 
     def head(self, rows: slice = ALL) -> Tensor:
-        return self.folded_head(rows) / self.norm.weight if self.choices else self.source.lm_head.matrix(rows)
+        return self.folded_head(rows) / self.norm.weight if self.rewrites_head else self.source.lm_head.matrix(rows)

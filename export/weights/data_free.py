@@ -55,5 +55,6 @@ def solve_data_free(exact: Transformed, plan: Plan, solver: Solver, work: Work) 
     decoder = start(exact, plan, solver, work)
     for index, block in track(enumerate(decoder.blocks)):
         restore(block, work.keep(f"block-{index}", partial(solve_block, index)))
-    restore(decoder.lm_head, work.keep("head", partial(solve_tall, decoder.lm_head, exact.head, plan[HEAD], solver)))
+    solve_head = partial(solve_tall, decoder.lm_head, exact.head, plan[HEAD], solver)
+    restore(decoder.lm_head, snapshot(decoder.embed_tokens) if exact.tied else work.keep("head", solve_head))
     return decoder

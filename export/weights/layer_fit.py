@@ -86,7 +86,7 @@ class LayerFitter:
         rows = None
         if output_hessian is not None:
             # The rows whose rounding costs most go first, while most others are left to make up for them.
-            row_costs = output_hessian.diagonal() * weight.scales.mean(1).square()
+            row_costs = output_hessian.diagonal() * weight.scales.abs().mean(1).square()
             hessian = damped(output_hessian + ROW_DAMPING * self.scarcity * output_hessian.diagonal().diag(), 0)
             order, band = row_costs.argsort(descending=True, stable=True), -(-len(matrix) // ROW_BANDS)
             rows = factor(hessian, order, band, invert=columns.inverse is not None)

@@ -85,6 +85,8 @@ class LayerwiseFit:
             streams = self.fit_blocks(fitter, decoder, samples, work)
             work.save("head", self.fit_head(fitter, decoder, streams))
         restore(decoder.lm_head, work.load("head"))
+        if self.exact.tied:  # the head is by far the more sensitive of the two, so its rounding serves both
+            restore(decoder.embed_tokens, snapshot(decoder.lm_head))
         solution = Solution(decoder)
         for index, block in enumerate(decoder.blocks):
             solved = work.load(f"block-{index}")
@@ -142,6 +144,8 @@ class LayerwiseFit:
         """A reader too, but so tall that it is solved in bands of rows."""
         inputs, exact_inputs = decoder.norm(streams.quantized), self.exact.norm(streams.exact)
         columns, fit = fitter.regress(inputs, exact_inputs - inputs)
+        if self.exact.tied:  # the fit would move the embedding too
+            fit = None
         spans = bands(decoder.config.vocab_size)
         rare = self.rarest_bands(spans, exact_inputs)
 

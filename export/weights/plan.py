@@ -3,12 +3,15 @@
 import math
 from fnmatch import fnmatchcase
 
+import torch
+
+from backends.target import Target
 from export.recipe.options import PIN
 from export.recipe.settings import GridOptions, QuantizeOptions
 from export.solvers import SOLVERS
 from runtime.checkpoint.layout import stored_together
 from runtime.model.decoder import Decoder
-from runtime.model.layers import weighted
+from runtime.model.layers import SLAB, slabs, weighted
 from runtime.quantized.weights import Grid
 from runtime.system.errors import Refusal
 
@@ -57,16 +60,39 @@ def base_plan(decoder: Decoder, options: GridOptions) -> Plan:
     embedding_grid = options.target.embedding_grid if options.target else Grid
     plan[EMBEDDING] = embedding_grid(options.embedding_bits, options.embedding_group)
     if width := decoder.config.layer_input_width:  # every backend looks this table up on the CPU
-        plan[LAYER_TABLE] = Grid(options.scheme.bits, math.gcd(width, TABLE_GROUP))
+        table_grid = options.target.layer_table_grid if options.target else Grid
+        plan[LAYER_TABLE] = table_grid(options.scheme.bits, math.gcd(width, TABLE_GROUP))
         plan[LAYER_PROJECTION] = target_grid(options, 8, None)
     plan[HEAD] = target_grid(options, options.head_bits or 8, groups[HEAD] if options.head_bits == 4 else None)
-    plan |= pinned(decoder, options)
+    if options.target and not options.head_bits:
+        plan[HEAD] = options.target.head_grid(options.scheme.bits, decoder.config.dim)
+    pins = pinned(decoder, options)
+    plan |= pins
+    if can_tie(decoder, options.target):  # one grid for both, unless the user chose one for each
+        if options.embedding_bits == 8:
+            plan[EMBEDDING] = plan[HEAD]
+        elif not (options.head_bits or HEAD in pins):
+            plan[HEAD] = plan[EMBEDDING]
+    if options.target and options.group_size == 0 and target_grid(options, options.scheme.bits, None).group_size:
+        raise Refusal(f"{options.target.name} has no grid with one scale for each channel. Drop -G 0.")
     for name, grid in plan.items():
         if (inputs := layers[name].shape[1]) % (grid.group_size or 1):
             raise Refusal(
                 f"{name} has {inputs} inputs, which groups of {grid.group_size} do not divide. Try another size."
             )
     return plan
+
+
+def can_tie(decoder: Decoder, target: Target | None) -> bool:
+    """Whether the target could store the head and the embedding once. A config may call them tied when they differ."""
+    if not (target and target.ties_head and decoder.config.tied):
+        return False
+    head, table = decoder.lm_head, decoder.embed_tokens
+    return all(torch.equal(head.matrix(rows), table.matrix(rows)) for rows in slabs(head.shape, SLAB["cpu"]))
+
+
+def keeps_tie(decoder: Decoder, plan: Plan, target: Target | None) -> bool:
+    return plan[HEAD] == plan[EMBEDDING] and can_tie(decoder, target)
 
 
 def rare_share(decoder: Decoder, options: QuantizeOptions) -> float:

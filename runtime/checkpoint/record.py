@@ -109,7 +109,9 @@ def lies_on(weight: QuantizedWeight, grid: Grid) -> bool:
         return False
     if (grid.group_size or columns) != (weight.grid.group_size or columns):
         return False
-    return not (grid.lpbq or grid.bfloat) or torch.allclose(
+    if grid.signed_scales and grid.superblock and (not grid.group_size or columns % grid.superblock):
+        return False
+    return not (grid.lpbq or grid.bfloat or grid.signed_scales) or torch.allclose(
         grid.snap(weight.scales), weight.scales, 1e-6, SMALLEST_SCALE
     )
 

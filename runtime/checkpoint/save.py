@@ -61,8 +61,8 @@ def save_model(model: Model, folder: Path, save_format: str = "packed") -> None:
             drafts.write(folder, model.drafts)
         for place in model.origin_places[:1]:
             whereabouts.remember(model.history.origin, place)
-    if "lm_head.weight" in tensors:  # safetensors refuses tensors that share memory, as a tied head does
-        tensors["lm_head.weight"] = tensors["lm_head.weight"].clone()
+    # safetensors refuses tensors that share memory, as those of a tied head do
+    tensors |= {name: tensor.clone() for name, tensor in tensors.items() if name.startswith("lm_head.")}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     try:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

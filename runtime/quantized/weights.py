@@ -11,6 +11,8 @@ from runtime.system.errors import Refusal
 LPBQ_LEVELS = 16  # the HTP stores a block's scale in 4 bits, as 1 to 16 times the channel's step
 SMALLEST_SCALE = 1e-9  # keeps a row of zeros from dividing by zero
 FP8 = torch.float8_e4m3fn
+FLOAT16_RANGE = 2.0**-24, 65504.0  # of a magnitude that is not zero
+LARGEST_MULTIPLE = 127  # in a superblock, a scale is stored as a signed byte
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,16 @@ class Grid:
     symmetric: bool = True  # no zero points
     bfloat: bool = field(default=False, compare=False)  # group scales are bfloat16 values
     floating: bool = False  # codes are 8-bit floats (e4m3), not integers
+    # Scales are float16 values of either sign, so a group's largest weight can always take the lowest code.
+    signed_scales: bool = False
+    # With those: this many inputs share one float16 step, and their groups' scales are whole multiples of it.
+    superblock: int | None = None
 
     @property
     def low(self) -> int:
-        return -self.high if self.floating else -(2 ** (self.bits - 1))
+        """The 8-bit kernels that take signed scales move signs between bytes, and -128 has no opposite."""
+        balanced = self.floating or (self.signed_scales and self.bits == 8)
+        return -self.high if balanced else -(2 ** (self.bits - 1))
 
     @property
     def high(self) -> int:
@@ -43,17 +51,41 @@ class Grid:
 
     def snap(self, scales: Tensor) -> Tensor:
         """The nearest scales [out, groups] that this grid can store."""
+        if self.superblock:
+            return torch.mul(*self.superblock_parts(scales)).flatten(1)
+        if self.signed_scales:
+            return nonzero_float16(scales)
         scales = scales.clamp_min(SMALLEST_SCALE)
         if not self.lpbq:
             return scales.bfloat16().float() if self.bfloat else scales
         steps, multiples = lpbq_parts(scales)
         return steps * multiples
 
+    def superblock_parts(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """Each superblock's step [out, superblocks, 1], and its groups' multiples of that [out, superblocks, groups].
+
+        The largest multiple is always 127 or -127, so scales that are on the grid give back the parts that made them.
+        """
+        assert self.superblock and self.group_size
+        scales = scales.unflatten(1, (-1, self.superblock // self.group_size))
+        sizes = scales.abs()
+        largest = sizes.amax(-1, keepdim=True)
+        steps = nonzero_float16(largest / LARGEST_MULTIPLE)
+        multiples = (sizes / steps).round().clamp(1, LARGEST_MULTIPLE).masked_fill(sizes == largest, LARGEST_MULTIPLE)
+        return steps, multiples.copysign(scales)
+
     def size(self, rows: int, columns: int) -> float:
         """Bytes of codes, scales and zero points."""
         groups = columns // self.group_size if self.group_size else 1
         scales = 4 + groups if self.lpbq else (2 if self.bfloat else 4) * groups  # the HTP keeps a byte for each block
+        if self.signed_scales:
+            scales = groups + 2 * (columns // self.superblock) if self.superblock else 2 * groups
         return rows * (columns * self.bits / 8 + scales + (0 if self.symmetric else groups * self.bits / 8))
+
+
+def nonzero_float16(values: Tensor) -> Tensor:
+    """The nearest float16 values that can be divided by, as float32."""
+    return values.abs().clamp(*FLOAT16_RANGE).half().float().copysign(values)
 
 
 def lpbq_parts(scales: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,14 @@ class Twin:
 
 
 @dataclass(frozen=True)
+class ProgramText:
+    """How a program's own tokenizer, stop tokens and template compared with those that were checked."""
+
+    texts: int
+    mismatches: tuple[str, ...] = ()  # each goes on from "The tokenizer"
+
+
+@dataclass(frozen=True)
 class Verification:
     """A field that a bundle of format 1 lacks has a default, which stands for "unknown"."""
 
@@ -35,6 +43,8 @@ class Verification:
     damage: str | None = None  # why a file could not be run, or is not what it should be
     sha256: dict[str, str] = field(default_factory=dict)  # of each program file as it was verified, by its name
     phone_file: str = PHONE_PTE  # the one that ships
+    text: ProgramText | None = None  # where the program holds its own tokenizer
+    missing_runtime: str | None = None  # why nothing was run, and what to install
 
     def mismatches(self) -> list[str]:
         """The parts of the run that are past the tolerance. A KL that is not a number is."""
@@ -54,7 +64,9 @@ class Verification:
         """What ships and was not shown to be right."""
         if self.damage:  # the failure says it all
             return []
-        gaps = []
+        if self.missing_runtime:
+            return [f"{self.ran} was not run. {self.missing_runtime}. Then export the quantized/ folder again."]
+        gaps = [f"The tokenizer in {self.ran} {each}." for each in self.text.mismatches] if self.text else []
         if self.context is None or self.last_position != self.context - 1:
             gaps.append("The program was not run at the end of its context.")
         if self.ran == self.phone_file:
@@ -78,6 +90,9 @@ class Verification:
             worst = max(self.kl.values(), key=lambda kl: math.inf if math.isnan(kl) else kl)
             rows.append(("Ran", f"{self.ran} {where}: KL {worst:.5f} from eager at worst (limit {self.tolerance})"))
             rows.append(("Positions", self.describe_positions()))
+        if self.text:
+            agreed = f"the same ids and text on {self.text.texts} texts, every stop token, and the template"
+            rows.append(("Its tokenizer", "; ".join(self.text.mismatches) or agreed))
         if self.damage or self.ran != self.phone_file:
             rows.append((self.phone_file, self.describe_phone_file()))
         return rows
