@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from backends.catalog import CPU, CPU_BACKEND
 from export.recipe import idle_options
@@ -11,7 +12,7 @@ from export.recipe.options import Recipe
 NPU_OPTIONS = ("soc_model", "kv_bits", "kv_cache", "shards", "further_methods", "lookahead", "prefill_len")
 
 
-def without(recipe: Recipe, names: Iterable[str], **changes: object) -> Recipe:
+def without(recipe: Recipe, names: Iterable[str], **changes: Any) -> Recipe:
     defaults = {name: getattr(Recipe, name) for name in names}
     return replace(recipe, **defaults | changes, named=recipe.named - defaults.keys())
 

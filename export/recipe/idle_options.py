@@ -95,7 +95,7 @@ def publishable(recipe: Recipe) -> dict[str, Any]:
     }
     options["reference"] = recipe.reference and public_name(recipe.reference)
     for name in ("calibration_prompt", "system_instruction"):
-        options[name] = options[name] and f"({len(options[name])} characters)"
+        options[name] = getattr(recipe, name) and f"({len(getattr(recipe, name))} characters)"
     options["chat_template_kwargs"] = sorted(read_options(recipe.chat_template_kwargs)) or None
     options |= {name: last_name(options[name]) for name in PATH_OPTIONS if options[name]}
     texts = [last_name(path) for path in recipe.text]

@@ -75,7 +75,7 @@ def write_report(folder: Path, manifest: Manifest) -> None:
 def write_fleet_report(folder: Path, targets: Mapping[str, list[str]], manifests: Mapping[str, Manifest]) -> None:
     by_digest: dict[str | None, Weights] = {}
     for name, manifest in manifests.items():
-        key = manifest.check and manifest.check.model_digest
+        key = manifest.check.model_digest if manifest.check else None
         by_digest.setdefault(key, Weights([], manifest, read_cases(folder / name))).names.extend(targets[name])
     programs = {", ".join(targets[name]): manifest for name, manifest in manifests.items()}
     tried = {"Check the files": "python -m runtime.inspect OUT"}
