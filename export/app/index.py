@@ -29,12 +29,6 @@ def describe_program(folder: Path, program: Program) -> dict[str, Any]:
     }
 
 
-def drops_first_space(tokenizer: Tokenizer) -> bool:
-    """SentencePiece starts each word with a space, and leaves out that of a text's first."""
-    first, both = tokenizer.encode("a"), tokenizer.encode("a b")
-    return tokenizer.decode(both) == "a b" and tokenizer.decode(both[len(first) :]) == "b"
-
-
 def write_index(
     folder: Path, program: Program, tokenizer: Tokenizer, text: PhoneText, template: CompiledTemplate
 ) -> None:
@@ -43,11 +37,12 @@ def write_index(
         "format_version": INDEX_VERSION,
         "programs": [describe_program(folder, program)],
         "tokenizer": describe(folder / text.tokenizer_file),
+        "token_count": len(tokenizer),
         "longest_token_bytes": max(len(name.encode()) for name in tokenizer.backend.get_vocab()),
         "silent_tokens": sorted(index for index, token in added.items() if token.special),
         "special_names": tokenizer.special_names,
         "markup_names": tokenizer.markup_names,
-        "drops_first_space": drops_first_space(tokenizer),
+        "drops_first_space": tokenizer.drops_first_space,
     }
     chat = {"chat": to_json(template.form)} if template.form else {"no_chat": " ".join(template.limits)}
     write_json(folder / bundle.INDEX, content | chat)

@@ -67,9 +67,12 @@ class Conversation:
             if self.is_full and self.turns and len(self.answer) < limit:
                 yield from tokens(self.make_room(text, limit))
 
-        first = self.make_room(text, limit)
-        yield from stream(self.tokenizer, first, tokens(first))
-        said = self.tokenizer.escape_special(self.tokenizer.decode(self.answer))
+        first, said = self.make_room(text, limit), ""
+        # Decoded whole, a run of byte tokens that ends in half a character would lose its whole characters too.
+        for piece in stream(self.tokenizer, first, tokens(first)):
+            said += piece
+            yield piece
+        said = self.tokenizer.escape_special(said.removeprefix(" ") if self.tokenizer.drops_first_space else said)
         if self.chat and said:  # some templates reject an empty answer
             self.turns += [{"role": "user", "content": text}, {"role": "assistant", "content": said}]
 

@@ -29,7 +29,9 @@ Chat::Chat(const Files& files, bool verbose)
       settings(files.generation_config, program.constants(program.has("get_eos_ids") ? "get_eos_ids" : "get_eos_id")),
       engine_(open_engine(program, files.program)),
       form_(files.index),
-      drops_first_space_(files.index.value("drops_first_space", false)) {}
+      drops_first_space_(files.index.value("drops_first_space", false)) {
+  engine_->choices = std::clamp(files.index.value("token_count", engine_->vocabulary), 1, engine_->vocabulary);
+}
 
 // A whole prompt, which must fit.
 Ids Chat::encode(Ids ids, const std::string& text) const {

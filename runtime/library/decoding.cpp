@@ -17,7 +17,7 @@ Ids check_tree(const Tree& tree, Engine& engine, Sampler& sampler, std::optional
   Ids chosen;
   std::vector<Weights> likeliest;
   for (size_t node = 0; node < tree.tokens.size(); ++node) {
-    const Scores scores(logits.from_row(node), sampler.penalty);
+    const Scores scores(logits.from_row(node), engine.choices, sampler.penalty);
     if (drafter) likeliest.push_back(scores.top(Drafter::FOLLOWERS));
     const bool follows = node && tree.parents[node] == path.back() && tree.tokens[node] == chosen.back();
     if (node && (!follows || is_stop(settings, chosen.back()))) continue;
@@ -49,7 +49,7 @@ void write_on(Answer& answer, Program& program, Engine& engine, const halfbyte_s
   Sampler sampler(settings, text);
   std::optional<Drafter> drafter;
   if (settings.speculate && engine.draft_cost < 1) drafter.emplace(program, text, engine.draft_cost);
-  Ids chosen = {sampler.choose(Scores(logits, sampler.penalty))};
+  Ids chosen = {sampler.choose(Scores(logits, engine.choices, sampler.penalty))};
 
   const double prefilled = now();
   program.busy = 0;

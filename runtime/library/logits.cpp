@@ -48,11 +48,12 @@ void keep_heaviest(Weights& weights, size_t count) {
   weights.erase(end, weights.end());
 }
 
-Scores::Scores(const Logits& logits, const RepetitionPenalty& penalty) : logits_(logits), penalty_(penalty) {
-  for (int start = 0; start < logits.vocabulary; start += LOGIT_BLOCK) {
+Scores::Scores(const Logits& logits, int tokens, const RepetitionPenalty& penalty) : logits_(logits), penalty_(penalty) {
+  logits_.vocabulary = tokens;
+  for (int start = 0; start < tokens; start += LOGIT_BLOCK) {
     const size_t block = peaks.size();
     const bool is_penalised = block < penalty.seen.size() && !penalty.seen[block].empty();
-    if (is_penalised || start + LOGIT_BLOCK > logits.vocabulary) {
+    if (is_penalised || start + LOGIT_BLOCK > tokens) {
       float scores[LOGIT_BLOCK];
       read_block(block, scores);
       peaks.push_back(peak_of<Floats>(scores));

@@ -43,7 +43,8 @@ void keep_heaviest(Weights& weights, size_t count);
 // The first row of some logits, after a penalty, which must not change while this is used.
 class Scores {
  public:
-  Scores(const Logits& logits, const RepetitionPenalty& penalty);
+  // Of the first `tokens` entries. A model may have more rows than its tokenizer has tokens.
+  Scores(const Logits& logits, int tokens, const RepetitionPenalty& penalty);
 
   // The `count` greatest, and any that tie with the last of them, in the order of their tokens.
   Weights top(size_t count) const;

@@ -22,7 +22,7 @@ std::string as_byte(const std::string& piece) {
 std::string with_marks(std::string text, const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     size_t at = text.find(name);
-    if (at == text.npos) continue;
+    if (at == text.npos || name.empty()) continue;
     std::string marked;
     size_t copied = 0;
     for (; at != text.npos; at = text.find(name, copied = at)) {

@@ -87,6 +87,12 @@ class Tokenizer:
         return ids
 
     @cached_property
+    def drops_first_space(self) -> bool:
+        """SentencePiece starts each word with a space, and leaves out that of a text's first."""
+        first, both = self.encode("a"), self.encode("a b")
+        return self.decode(both) == "a b" and self.decode(both[len(first) :]) == "b"
+
+    @cached_property
     def backend_for_marks(self) -> Any:
         return controls.cutting_at_marks(self.backend)
 

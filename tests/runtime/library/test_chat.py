@@ -6,11 +6,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import sentencepiece
+import transformers
 
 import tiny
+from eval.text import BUILT_IN
 from native import MESSAGES, SHIPPED, assert_same, native_chat, python_chat, write_bundle
 from runtime.decoding.loop import Decoding
 from runtime.decoding.sampling import Sampling
+from runtime.fleet import damaged_files, read_fleet
 
 TURN, DONE = 2, 3
 
@@ -46,6 +50,36 @@ def test_sampled_tokens_are_those_of_python(runner, chat_bundle, settings):
     assert turns[0]["text"] != python_chat(chat_bundle, MESSAGES[:1], 25)[0]["text"]
 
 
+def test_with_sentencepieces_spaces_and_byte_tokens_the_chat_is_that_of_python(runner, tmp_path):
+    """As Mistral's: a message's first word merges with the template's space, and an answer starts with a space."""
+    source = tiny.write_checkpoint(tmp_path / "float", vocab_size=424, bos_token_id=1, eos_token_id=2)
+    with tiny.editing(source) as model:
+        model.lm_head.weight[:259] = 0  # it writes no byte token
+    options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 420, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=BUILT_IN, model_prefix=tmp_path / "tokenizer", **options)
+    words = transformers.LlamaTokenizer.from_pretrained(tmp_path, add_bos_token=True)
+    words.add_special_tokens({"additional_special_tokens": ["[INST]", "[/INST]"]})
+    turn = "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}"
+    words.chat_template = "{{ bos_token }}{% for m in messages %}" + turn + "{% endfor %}"
+    words.save_pretrained(source)
+    folder, messages = write_bundle(tmp_path), ["the [INST] a</s>", *MESSAGES] * 2
+    turns = native_chat([runner], folder, messages, "--max_new_tokens", 6, "--temperature", 2, "--top_k", 20)
+    assert_same(turns, python_chat(folder, messages, 6, decoding=Decoding(Sampling(2, top_k=20))))
+    assert any(turn["text"].startswith(" ") for turn in turns[:-1])
+    assert words.decode(turns[0]["prompt"], skip_special_tokens=True).strip() == messages[0]
+
+
+def test_a_stored_fleet_still_ships_and_chats(runner):
+    stored = Path(__file__).parents[2] / "fixtures" / "fleet-3"
+    listed = read_fleet(stored)
+    assert listed.targets == {"SM8650": ["SM8650"], "cpu": ["cpu"]}
+    assert not [name for name in damaged_files(stored, listed) if name.startswith("ship/") and "SM8650" not in name]
+    (turn,) = native_chat([runner], stored / "ship", [tiny.ECHO_PROMPT], "--max_new_tokens", 20)
+    chat = [{"role": "user", "content": tiny.ECHO_PROMPT}]
+    assert turn["prompt"] == tiny.byte_tokenizer().apply_chat_template(chat, add_generation_prompt=True).input_ids
+    assert turn["tokens"] == tiny.echo(turn["prompt"], 20)
+
+
 def test_the_sources_generation_config_gives_the_defaults(runner, tmp_path):
     config = tiny.write_checkpoint(tmp_path / "float", vocab_size=tiny.TOKENS + 2000) / "generation_config.json"
     config.write_text(json.dumps({"do_sample": True, "temperature": 1.4, "repetition_penalty": 1.1, "top_p": None}))
@@ -71,8 +105,8 @@ def test_state_that_cannot_go_back_is_right_after_a_dropped_turn(runner, tmp_pat
 
 def test_on_the_emulator_a_chat_is_that_of_python_whether_or_not_memory_is_shared(runner, bundle, tmp_path):
     """The emulator has no shared memory. A stand-in for its allocator shows what a phone's would be asked for."""
-    flags = "--max_new_tokens", 10, "--temperature", 0.8, "--top_k", 9, "--repetition_penalty", 1.2
-    expected = python_chat(bundle[0], MESSAGES, 10, decoding=Decoding(Sampling(0.8, 9, repetition_penalty=1.2)))
+    flags = "--max_new_tokens", 10, "--temperature", 9, "--top_p", 0.99, "--repetition_penalty", 1.2
+    expected = python_chat(bundle[0], MESSAGES, 10, decoding=Decoding(Sampling(9, top_p=0.99, repetition_penalty=1.2)))
     assert_same(native_chat([runner], bundle[0], MESSAGES, *flags), expected)
 
     source, library = Path(__file__).with_name("shared_memory.c"), tmp_path / "libcdsprpc.so"
