@@ -1,6 +1,7 @@
 """Tokenizers of each kind, trained here, against llama.cpp's reading of the file."""
 
 import json
+import unicodedata
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,8 @@ from runtime.system.errors import Refusal
 
 ROWS = 1024
 TEXTS = [BUILT_IN.read_text()[:4000], *SAMPLES * 3]
+RULES = {name: patterns for patterns, name in WORD_RULES.items()}
+APPROXIMATED = ("tekken", "gpt-4o")  # there, a combining mark ends a word
 
 
 def byte_level(patterns, normalizer=None):
@@ -64,9 +67,19 @@ def mismatches(model, tmp_path, checked=None):
         return verify_text((checked or model).tokenizer, partial(engine.read_text, program.normal_form)).mismatches
 
 
-@pytest.mark.parametrize("patterns", WORD_RULES, ids=WORD_RULES.values())
-def test_each_rule_for_words_is_the_one_that_llama_cpp_has_by_that_name(patterns, model_with, tmp_path, llama_cpp):
-    assert mismatches(model_with(byte_level(patterns)), tmp_path) == ()
+@pytest.mark.parametrize("name", [name for name in RULES if name not in APPROXIMATED])
+def test_each_rule_for_words_is_the_one_that_llama_cpp_has_by_that_name(name, model_with, tmp_path, llama_cpp):
+    assert mismatches(model_with(byte_level(RULES[name])), tmp_path) == ()
+
+
+@pytest.mark.parametrize("name", APPROXIMATED)
+def test_a_rule_that_llama_cpp_only_approximates_is_reported(name, model_with, tmp_path, llama_cpp):
+    model = model_with(byte_level(RULES[name]))
+    assert "gives other ids" in mismatches(model, tmp_path)[0]
+    texts = ["".join(letter for letter in text if unicodedata.category(letter)[0] != "M") for text in TEXTS]
+    with LlamaCppEngine(tmp_path / "model.gguf") as engine:
+        reading = engine.read_text(None, [(text, False) for text in texts], [])
+    assert reading.ids == list(map(model.tokenizer.encode, texts))
 
 
 @pytest.mark.parametrize("adds_space", [False, True])
