@@ -27,7 +27,8 @@ halfbyte_status guarded(Work work) {
   } catch (const Failure& failure) {
     return failed(failure.status, failure.what());
   } catch (const Json::exception& error) {
-    return failed(HALFBYTE_BAD_FILE, std::string("A JSON file of the model is damaged. Copy it again. ") + error.what());
+    return failed(HALFBYTE_BAD_FILE,
+                  std::string("A JSON file of the model is damaged. Copy it again. ") + error.what());
   } catch (const std::bad_alloc&) {
     return failed(HALFBYTE_FAILED, "Out of memory.");
   } catch (const std::exception& error) {

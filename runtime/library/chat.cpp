@@ -43,7 +43,8 @@ Ids Chat::encode(Ids ids, const std::string& text) const {
   for (const int32_t id : ids) {
     if (0 <= id && id < engine_->vocabulary) continue;
     throw Failure(HALFBYTE_BAD_INPUT, "The prompt holds id " + std::to_string(id) + ", but the model has " +
-                                          std::to_string(engine_->vocabulary) + " tokens. Use the bundle's own tokenizer.");
+                                          std::to_string(engine_->vocabulary) +
+                                          " tokens. Use the bundle's own tokenizer.");
   }
   return ids;
 }
@@ -77,7 +78,9 @@ void Chat::write(const Listener& listener, const std::function<bool()>& go_on) {
     if (!text.empty()) listener(text);
   };
   int32_t previous = answer_.prompt.back();
-  const auto show = [&](int32_t token) { pass_on(stream.add(tokenizer.decode(std::exchange(previous, token), token))); };
+  const auto show = [&](int32_t token) {
+    pass_on(stream.add(tokenizer.decode(std::exchange(previous, token), token)));
+  };
   do write_on(answer_, program, *engine_, settings.get(), cancelled, show);
   while (answer_.figures.end == HALFBYTE_END_CONTEXT && go_on());
   if (answer_.figures.end != HALFBYTE_END_CANCELLED) pass_on(stream.finish());

@@ -27,8 +27,9 @@ void ChatForm::require(const std::string& system) const {
   if (form_.is_null()) throw Failure(HALFBYTE_NO_TEMPLATE, why_not_ + REMEDY);
   if (system.empty()) return;
   if (form_.at("before_system").is_null()) {
-    throw Failure(HALFBYTE_NO_TEMPLATE, "This model's template has no fixed place for a system prompt. "
-                                        "Put that text in the first message.");
+    throw Failure(HALFBYTE_NO_TEMPLATE,
+                  "This model's template has no fixed place for a system prompt. "
+                  "Put that text in the first message.");
   }
   for (const Json& each : form_.at("system_keywords")) {
     const std::string keyword = each;
@@ -56,7 +57,8 @@ std::string ChatForm::stripped(std::string_view text, const char* key) const {
     }
     for (const Json& each : strips.at("right")) {
       const auto& blank = each.get_ref<const std::string&>();
-      if (text.size() >= blank.size() && text.substr(text.size() - blank.size()) == blank) text.remove_suffix(blank.size());
+      if (text.size() >= blank.size() && text.substr(text.size() - blank.size()) == blank)
+        text.remove_suffix(blank.size());
     }
   }
   return std::string(text);
@@ -70,7 +72,8 @@ std::string ChatForm::as_remembered(const std::string& answer) const {
   return at == text.npos ? text : stripped(text.substr(at + end.size()), "after_thinking");
 }
 
-std::string ChatForm::render(const std::string& system, const std::deque<Turn>& turns, const std::string& message) const {
+std::string ChatForm::render(const std::string& system, const std::deque<Turn>& turns,
+                             const std::string& message) const {
   std::string text = own_text(system.empty() ? "opening" : "before_system");
   if (!system.empty()) text += stripped(system, "system") + own_text("after_system");
   for (const Turn& turn : turns) {

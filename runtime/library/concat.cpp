@@ -44,7 +44,8 @@ struct Pass {
     const size_t masks = window ? 2 : 1;
     first_cache = masks + 2;
     caches = method.outputs() - 1 - states;
-    method.require(method.inputs() == first_cache + caches + (states ? 1 + states : 0), "take tokens, masks, positions and caches");
+    method.require(method.inputs() == first_cache + caches + (states ? 1 + states : 0),
+                   "take tokens, masks, positions and caches");
     const auto shape = method.input(1).sizes();
     method.require(shape.size() == 4, "take a mask [1, 1, N, C]");
     width = shape[2], context = shape[3], past = context - width;
@@ -183,7 +184,7 @@ class ConcatEngine : public Engine {
   }
 
   std::list<Pass> passes_;
-  Pass* layout_;  // the method that ran last, for which the caches are laid out
+  Pass* layout_;                 // the method that ran last, for which the caches are laid out
   std::vector<EValue> outputs_;  // of that call
   std::vector<Cache> caches_;
   std::vector<State> states_;

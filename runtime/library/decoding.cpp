@@ -67,7 +67,8 @@ void write_on(Answer& answer, Program& program, Engine& engine, const halfbyte_s
       break;
     }
     if (cancelled) break;  // by the listener
-    const Tree tree = drafter ? drafter->draft(chosen.back(), engine.tree_width(), left - 1) : Tree{{chosen.back()}, {-1}};
+    const Tree tree =
+        drafter ? drafter->draft(chosen.back(), engine.tree_width(), left - 1) : Tree{{chosen.back()}, {-1}};
     chosen = check_tree(tree, engine, sampler, drafter, settings);
     ++figures.decode_calls;
   }

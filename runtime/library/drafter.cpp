@@ -33,7 +33,8 @@ std::vector<Context> contexts_of(Context recent) {
 }
 
 void add(Weights& weights, int32_t token, double weight) {
-  const auto found = std::find_if(weights.begin(), weights.end(), [&](const auto& each) { return each.first == token; });
+  const auto found =
+      std::find_if(weights.begin(), weights.end(), [&](const auto& each) { return each.first == token; });
   if (found == weights.end()) weights.emplace_back(token, weight);
   else found->second += weight;
 }
@@ -66,7 +67,8 @@ Drafter::Drafter(Program& program, const Ids& text, double cost) : cost_(cost) {
 
 Drafter::Followers Drafter::followers(const Context& context) const {
   if (const auto found = learnt_.find(context); found != learnt_.end()) return found->second;
-  const Row* row = std::lower_bound(first_, last_, context, [](const Row& a, const Context& b) { return a.context < b; });
+  const Row* row =
+      std::lower_bound(first_, last_, context, [](const Row& a, const Context& b) { return a.context < b; });
   Followers stored;
   if (row == last_ || row->context != context) return stored;
   stored.seen = row->seen;

@@ -53,8 +53,8 @@ class Drafter {
 
   const Row *first_ = nullptr, *last_ = nullptr;
   double cost_;
-  int run_ = 0;  // right guesses in a row
-  std::vector<double> odds_;  // by band
+  int run_ = 0;                 // right guesses in a row
+  std::vector<double> odds_;    // by band
   std::vector<Guess> guesses_;  // for what follows each node of the latest chain
   std::map<Context, Followers> learnt_;
   Context recent_ = {-1, -1, -1};

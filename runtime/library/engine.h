@@ -57,7 +57,7 @@ class Engine {
 
   Ids held;  // the tokens in the cache
   int context = 0, vocabulary = 0;
-  int choices = 0;  // the first tokens of the vocabulary, which may be chosen. The rest are padding
+  int choices = 0;        // the first tokens of the vocabulary, which may be chosen. The rest are padding
   double draft_cost = 1;  // what each drafted token adds to a call. At 1, drafts cannot pay. At 0 they are trees
 
  protected:

@@ -86,7 +86,8 @@ std::vector<Json> suitable_programs(const Json& programs, const halfbyte_options
     const std::string name = program.at("soc").is_null() ? "" : program.at("soc");
     const bool is_this_chip = soc.rfind(name, 0) == 0 && !std::isdigit(uint8_t(soc[name.size()]));
     if (name.empty() || (is_this_chip && !emulates)) files.push_back(program.at("file"));
-    else if (emulates && (is_this_chip || soc.empty()) && !program.at("emulator").is_null()) files.push_back(program.at("emulator"));
+    else if (emulates && (is_this_chip || soc.empty()) && !program.at("emulator").is_null())
+      files.push_back(program.at("emulator"));
     names += (names.empty() ? "" : ", ") + name;
   }
   if (!files.empty()) return files;
@@ -98,7 +99,8 @@ std::vector<Json> suitable_programs(const Json& programs, const halfbyte_options
 
 Json read_index(const fs::path& folder) {
   if (!fs::exists(folder / INDEX)) {
-    throw Failure(HALFBYTE_BAD_FILE, folder.string() + " has no " + INDEX + ". Copy it from the bundle, or from a fleet's " +
+    throw Failure(HALFBYTE_BAD_FILE, folder.string() + " has no " + INDEX +
+                                         ". Copy it from the bundle, or from a fleet's " +
                                          "ship/. If a bundle has none, pass it to export.llama as --model.");
   }
   Json index = read_json(folder / INDEX);

@@ -11,7 +11,7 @@ namespace halfbyte {
 using Json = nlohmann::json;
 
 struct Files {
-  std::string program, tokenizer;  // paths; the second is empty if there is none
+  std::string program, tokenizer;                                   // paths; the second is empty if there is none
   Json index = Json::object(), generation_config = Json::object();  // empty for a bare .pte
 };
 

@@ -18,8 +18,9 @@ class ForwardEngine : public Engine {
     const auto takes = [&](size_t index, size_t rank) {
       return method_.input(index).scalar_type() == ScalarType::Long && method_.input(index).sizes().size() == rank;
     };
-    method_.require(method_.inputs() == (skips_ ? 3 : 2) && takes(0, 2) && takes(1, 1) && method_.input(1).sizes()[0] == 1,
-                    "take int64 tokens [1, S] and a start position [1]");
+    method_.require(
+        method_.inputs() == (skips_ ? 3 : 2) && takes(0, 2) && takes(1, 1) && method_.input(1).sizes()[0] == 1,
+        "take int64 tokens [1, S] and a start position [1]");
     const auto logits = method_.output(0).sizes();
     method_.require(method_.output(0).scalar_type() == ScalarType::Float && logits.size() > 1, "return float logits");
     // ExecuTorch's own exporter bounds S one below its get_max_seq_len.

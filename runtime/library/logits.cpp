@@ -17,7 +17,8 @@ Entry peak_of(const Entry* entries) {
   Lanes peaks = at(0);
   for (int index = 0; index < LOGIT_BLOCK / WIDTH; index += 4) {  // four at a time, so that few wait for each other
     __builtin_prefetch(entries + index * WIDTH + 4096 / sizeof(Entry));  // the processor's own stops at a page's end
-    peaks = greater_of(peaks, greater_of(greater_of(at(index), at(index + 1)), greater_of(at(index + 2), at(index + 3))));
+    peaks =
+        greater_of(peaks, greater_of(greater_of(at(index), at(index + 1)), greater_of(at(index + 2), at(index + 3))));
   }
   Entry peak = peaks[0];
   for (int lane = 1; lane < WIDTH; ++lane) peak = greater_of<Entry>(peak, peaks[lane]);
@@ -48,7 +49,8 @@ void keep_heaviest(Weights& weights, size_t count) {
   weights.erase(end, weights.end());
 }
 
-Scores::Scores(const Logits& logits, int tokens, const RepetitionPenalty& penalty) : logits_(logits), penalty_(penalty) {
+Scores::Scores(const Logits& logits, int tokens, const RepetitionPenalty& penalty)
+    : logits_(logits), penalty_(penalty) {
   logits_.vocabulary = tokens;
   for (int start = 0; start < tokens; start += LOGIT_BLOCK) {
     const size_t block = peaks.size();
@@ -93,7 +95,8 @@ Weights Scores::top(size_t count) const {
     }
   }
   const float least = nth_greatest(std::move(values), count);
-  found.erase(std::remove_if(found.begin(), found.end(), [&](const auto& each) { return each.second < least; }), found.end());
+  found.erase(std::remove_if(found.begin(), found.end(), [&](const auto& each) { return each.second < least; }),
+              found.end());
   return found;
 }
 

@@ -1,4 +1,5 @@
-// Memory for the inputs and outputs of methods. On a Snapdragon it is shared with the NPU, which then copies none of it.
+// Memory for the inputs and outputs of methods. On a Snapdragon it is shared with the NPU, which then copies none of
+// it.
 #pragma once
 
 #include <cstddef>

@@ -81,7 +81,8 @@ Method::Method(Program& program, std::string name)
   for (size_t index = 0; index < outputs(); ++index) {
     if (output(index).is_memory_planned()) continue;
     const int32_t size = output(index).nbytes();
-    const auto bytes = executorch::extension::from_blob(program.ports.allocate<uint8_t>(size), {size}, ScalarType::Byte);
+    const auto bytes =
+        executorch::extension::from_blob(program.ports.allocate<uint8_t>(size), {size}, ScalarType::Byte);
     check(program.module.set_output(name_, bytes, index), "bind an output of", name_);
   }
 }

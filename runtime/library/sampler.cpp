@@ -13,7 +13,7 @@ namespace {
 // e^x for x <= 0, to 6 digits. With x = n ln 2 + r, it is 2^n times the Taylor series of e^r.
 inline Floats exponential(Floats x) {
   constexpr float LOG2_E = 1.44269504f, LN2 = 0.693147181f, LEAST = -87;  // below that, a float holds little but 0
-  const Ints in_range = x > LEAST;  // all ones, or none
+  const Ints in_range = x > LEAST;                                        // all ones, or none
   x = Floats(Ints(x) & in_range);
   const Ints n = __builtin_convertvector(x * LOG2_E - 0.5f, Ints);
   const Floats r = x - __builtin_convertvector(n, Floats) * LN2, r2 = r * r;
@@ -64,7 +64,8 @@ int32_t Sampler::draw_from_top(const Weights& top, float peak) {
   const size_t blocks = (top.size() + LOGIT_BLOCK - 1) / LOGIT_BLOCK;
   weights_.assign(blocks * LOGIT_BLOCK, -INFINITY), peaks_.assign(blocks, 1), sums_.clear();
   for (size_t at = 0; at < top.size(); ++at) weights_[at] = top[at].second;
-  for (size_t block = 0; block < blocks; ++block) sums_.push_back(weigh(&weights_[block * LOGIT_BLOCK], peak, sharpness_));
+  for (size_t block = 0; block < blocks; ++block)
+    sums_.push_back(weigh(&weights_[block * LOGIT_BLOCK], peak, sharpness_));
   return top[draw()].first;
 }
 

@@ -52,13 +52,16 @@ void print(const char* text, size_t size, void* out) { fwrite(text, 1, size, sta
 void report(const halfbyte_answer& answer, double load_seconds, bool has_text, FILE* out) {
   if (has_text) fputs("\n", out);
   if (answer.dropped_turns) fprintf(stderr, "Oldest turns dropped to make room: %d.\n", answer.dropped_turns);
-  if (answer.end == HALFBYTE_END_CONTEXT) fputs("The context is full. For more, export with a larger --max_seq_len.\n", stderr);
+  if (answer.end == HALFBYTE_END_CONTEXT)
+    fputs("The context is full. For more, export with a larger --max_seq_len.\n", stderr);
   fprintf(out, R"({"prompt": %s, "tokens": %s, "end": "%s", )", json(answer.prompt, answer.prompt_count).c_str(),
           json(answer.tokens, answer.token_count).c_str(), ENDS[answer.end]);
   fprintf(out, R"("cached": %zu, "dropped_turns": %d, "decode_calls": %d, )", answer.cached_count, answer.dropped_turns,
           answer.decode_calls);
-  fprintf(out, R"("load_s": %g, "prefill_s": %g, "decode_s": %g, "decode_model_s": %g})" "\n", load_seconds,
-          answer.prefill_seconds, answer.decode_seconds, answer.decode_model_seconds);
+  fprintf(out,
+          R"("load_s": %g, "prefill_s": %g, "decode_s": %g, "decode_model_s": %g})"
+          "\n",
+          load_seconds, answer.prefill_seconds, answer.decode_seconds, answer.decode_model_seconds);
 }
 
 void run(const Options& options) {
@@ -79,7 +82,8 @@ void run(const Options& options) {
 
   halfbyte_answer answer;
   if (!options.chat) {
-    check(halfbyte_complete(chat, options.ids.data(), options.ids.size(), text_of(options.prompt), print, out, &answer));
+    check(
+        halfbyte_complete(chat, options.ids.data(), options.ids.size(), text_of(options.prompt), print, out, &answer));
     return report(answer, load_seconds, options.tokenizer || *answer.text, out);
   }
   const auto send = [&](const std::string& message) {

@@ -47,14 +47,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=1, default=str) + "\n", encoding="utf-8")
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """One of our own JSON files."""
-    content = read_json(path)
-    version = content.get("format_version")
-    if not isinstance(version, int):
-        raise Refusal(f"{path} has no format_version, so Halfbyte did not write it.")
-    if version > newest:
-        raise Refusal(f"{path} has format version {version}, and this release reads up to {newest}. Upgrade Halfbyte.")
-    return content

@@ -47,7 +47,9 @@ class Chat @JvmOverloads constructor(folder: String, system: String = "", soc: S
     var settings: Settings
         @Synchronized get() {
             val got = DoubleArray(6).also { checked(Native.getSettings(open(), it)) }
-            return Settings(got[0].toFloat(), got[1].toInt(), got[2].toFloat(), got[3].toFloat(), got[4].toInt(), got[5].toInt())
+            val (temperature, topK, topP, penalty, seed) = got
+            val limit = got[5].toInt()
+            return Settings(temperature.toFloat(), topK.toInt(), topP.toFloat(), penalty.toFloat(), seed.toInt(), limit)
         }
 
         @Synchronized set(value) = with(value) {
@@ -120,8 +122,12 @@ private object Native {
     external fun reset(handle: Long): Int
     external fun cancel(handle: Long)
     external fun error(): ByteArray
-    external fun write(handle: Long, text: ByteArray, isRendered: Boolean, onText: Consumer<ByteArray>, figures: DoubleArray): Int
+    external fun write(
+        handle: Long, text: ByteArray, isRendered: Boolean, onText: Consumer<ByteArray>, figures: DoubleArray,
+    ): Int
     external fun escape(handle: Long, message: ByteArray, result: Array<ByteArray>): Int
     external fun getSettings(handle: Long, result: DoubleArray): Int
-    external fun setSettings(handle: Long, temperature: Float, topK: Int, topP: Float, penalty: Float, seed: Int, limit: Int): Int
+    external fun setSettings(
+        handle: Long, temperature: Float, topK: Int, topP: Float, penalty: Float, seed: Int, limit: Int,
+    ): Int
 }

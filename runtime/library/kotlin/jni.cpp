@@ -66,20 +66,25 @@ NATIVE(jint, open, jbyteArray folder, jbyteArray soc, jlongArray handle) {
 }
 
 NATIVE(jint, close, jlong handle) { return halfbyte_close(chat_at(handle)); }
-NATIVE(jint, start, jlong handle, jbyteArray system) { return halfbyte_start(chat_at(handle), from_java(env, system).c_str()); }
+NATIVE(jint, start, jlong handle, jbyteArray system) {
+  return halfbyte_start(chat_at(handle), from_java(env, system).c_str());
+}
 NATIVE(jint, reset, jlong handle) { return halfbyte_reset(chat_at(handle)); }
 NATIVE(void, cancel, jlong handle) { halfbyte_cancel(chat_at(handle)); }
 NATIVE(jbyteArray, error) { return to_java(env, halfbyte_error(), strlen(halfbyte_error())); }
 
 NATIVE(jint, write, jlong handle, jbyteArray text, jboolean is_rendered, jobject consumer, jdoubleArray figures) {
   halfbyte_chat* chat = chat_at(handle);
-  Relay relay = {env, chat, consumer, env->GetMethodID(env->GetObjectClass(consumer), "accept", "(Ljava/lang/Object;)V")};
+  Relay relay = {env, chat, consumer,
+                 env->GetMethodID(env->GetObjectClass(consumer), "accept", "(Ljava/lang/Object;)V")};
   const std::string words = from_java(env, text);
   halfbyte_answer got = {};
-  const halfbyte_status status = is_rendered ? halfbyte_complete(chat, nullptr, 0, words.c_str(), relay_text, &relay, &got)
-                                             : halfbyte_send(chat, words.c_str(), relay_text, &relay, &got);
-  const double values[] = {double(got.end),         double(got.dropped_turns), double(got.prompt_count), double(got.cached_count),
-                           double(got.token_count), got.prefill_seconds,       got.decode_seconds};
+  const halfbyte_status status = is_rendered
+                                     ? halfbyte_complete(chat, nullptr, 0, words.c_str(), relay_text, &relay, &got)
+                                     : halfbyte_send(chat, words.c_str(), relay_text, &relay, &got);
+  const double values[] = {double(got.end),          double(got.dropped_turns), double(got.prompt_count),
+                           double(got.cached_count), double(got.token_count),   got.prefill_seconds,
+                           got.decode_seconds};
   if (!env->ExceptionCheck()) env->SetDoubleArrayRegion(figures, 0, std::size(values), values);
   return status;
 }
@@ -101,10 +106,11 @@ NATIVE(jint, getSettings, jlong handle, jdoubleArray result) {
   return status;
 }
 
-NATIVE(jint, setSettings, jlong handle, jfloat temperature, jint top_k, jfloat top_p, jfloat penalty, jint seed, jint limit) {
+NATIVE(jint, setSettings, jlong handle, jfloat temperature, jint top_k, jfloat top_p, jfloat penalty, jint seed,
+       jint limit) {
   halfbyte_settings old;
   if (const halfbyte_status status = halfbyte_get_settings(chat_at(handle), &old)) return status;
-  const halfbyte_settings changed = {temperature,   top_k,           top_p,         penalty, uint32_t(seed), limit,
-                                     old.speculate, old.stop_tokens, old.stop_count};
+  const halfbyte_settings changed = {temperature, top_k,         top_p,           penalty,       uint32_t(seed),
+                                     limit,       old.speculate, old.stop_tokens, old.stop_count};
   return halfbyte_set_settings(chat_at(handle), &changed);
 }
