@@ -19,6 +19,7 @@ REPORT = "report.html"
 INDEX = "halfbyte.json"  # for the chat library
 QUANTIZED = "quantized"
 TASK_CASES = "task_cases.json"
+LATER_CHECK_KEYS = ("rows", "task_scores", "tasks_digest", "kl_stderr")
 
 
 def is_bundle(folder: Path) -> bool:
@@ -44,14 +45,23 @@ def describe_files(folder: Path) -> dict[str, File]:
     return {name: describe_file(folder / name) for name in file_names(folder)}
 
 
+def without_empty_later_keys(value: Any) -> Any:
+    """So that a check which an earlier release stored is given as it was stored."""
+    if isinstance(value, list):
+        return list(map(without_empty_later_keys, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if key not in LATER_CHECK_KEYS or item not in (None, [])}
+    return {key: without_empty_later_keys(item) for key, item in kept.items()}
+
+
 def manifest_json(manifest: Manifest) -> dict[str, Any]:
     """The content of `manifest.json`. A stage that did not run has no key."""
     content = to_json(manifest)
     phone_text = content.pop("phone_text")
     if content["target"]:
         content["target"] |= phone_text or {}
-    if manifest.check and not manifest.check.rows:  # a stored check of format 2 is given as it was stored
-        del content["check"]["rows"]
+    content["check"] = without_empty_later_keys(content["check"])
     for stage in ("check", "target", "verification", "failure", "max_task_drop"):
         if content[stage] is None:
             del content[stage]
