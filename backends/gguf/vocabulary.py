@@ -145,7 +145,8 @@ def special_ids(tokenizer: Tokenizer) -> Metadata:
     backend = tokenizer.backend
     first = backend.eos_token_id, tokenizer.end_of_turn()  # templates write the first as `eos_token`
     stops = dict.fromkeys(stop for stop in (*first, *tokenizer.stop_ids) if stop in tokenizer.stop_ids)
-    ids = dict(zip(("eos", "eot", "eom"), stops, strict=False))
+    ids: dict[str, int | None] = dict(zip(("eos", "eot", "eom"), stops, strict=False))
+    ids["fim_pad"] = ids.get("eos")  # it stops at this one too, and would otherwise pick one by name
     ids |= {"bos": backend.bos_token_id, "unknown": backend.unk_token_id}
     return {f"{name}_token_id": index for name, index in ids.items() if index is not None}
 

@@ -100,6 +100,14 @@ def test_another_rule_and_a_stop_with_no_place_are_found(model_with, tmp_path, l
     assert mismatches(many_stops, tmp_path) == ("would not stop at token 2",)
 
 
+def test_stops_that_llama_cpp_would_add_by_name_are_prevented_or_reported(model_with, tmp_path, llama_cpp):
+    backend = tiny.byte_tokenizer().backend_tokenizer
+    backend.add_tokens(["<|fim_pad|>"])
+    assert mismatches(model_with(backend), tmp_path) == ()
+    backend.add_tokens(["<|file_sep|>"])
+    assert mismatches(model_with(backend), tmp_path) == (f"would stop at the ordinary token {tiny.TOKENS + 1}",)
+
+
 def test_rules_that_llama_cpp_lacks_are_refused(model_with):
     for backend, words in (
         (byte_level([r"\w+"]), "pattern for words"),
