@@ -77,7 +77,8 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     content = read_current(path, [manifest_from_1])
     if isinstance(target := content.get("target"), dict):
-        content |= {"target": read_program(target, path), "phone_text": target}
+        phone_text = target if "tokenizer_file" in target else None  # only a program for ExecuTorch has one
+        content |= {"target": read_program(target, path), "phone_text": phone_text}
     return from_json(Manifest, content, path)
 
 

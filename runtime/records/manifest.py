@@ -44,7 +44,8 @@ class Manifest:
 
     def phone_rows(self) -> Rows:
         """What the phone and the app need."""
-        if self.target and self.phone_text:
+        if self.target:
             yield "Longest prompt", f"{self.target.longest_prompt} tokens"
             yield from self.target.rows()
+        if self.target and self.phone_text:
             yield from self.phone_text.rows(text_runner=self.target.keeps_its_cache)
