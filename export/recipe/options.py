@@ -78,7 +78,11 @@ class Recipe:
     )
     effort: str = option("standard", WEIGHTS, "refinement around the solver", choices=tuple(EFFORTS))
     group_size: int | None = option(
-        None, WEIGHTS, "a scale for every N inputs; 0 is per-channel (default: 32 in 8da4w, else 0)", "-G", least=0
+        None,
+        WEIGHTS,
+        "a scale for every N inputs; 0 is per-channel (default: 32 in 8da4w and GGUF, else 0)",
+        "-G",
+        least=0,
     )
     asymmetric: bool = option(False, WEIGHTS, "give weights zero points; for int4 and int8 only")
     head_bits: int | None = option(
@@ -139,7 +143,7 @@ class Recipe:
         None, CHECKS, f"a model past this is not lowered (default: {MAX_KL}, or the limit that it last failed)", least=0
     )
     verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
-    eval_only: bool = option(False, CHECKS, "quantize and check, but write no .pte")
+    eval_only: bool = option(False, CHECKS, "quantize and check, but write no program")
 
     named: frozenset[str] = field(default=frozenset(), compare=False)  # on a command line, even at their defaults
 

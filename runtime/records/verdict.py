@@ -63,7 +63,7 @@ def gaps(manifest: Manifest) -> Iterator[str]:
     if against is not Against.FLOAT:
         yield f"{NOT_AGAINST_FLOAT[against]} Export its quantized/ folder again with --reference FLOAT_MODEL."
     if manifest.target is None:
-        yield "No program was compiled. This folder has a quantized checkpoint and no .pte."
+        yield "No program was compiled. This folder has a quantized checkpoint and no program."
         return
     if manifest.verification is None:
         yield "The compiled program was not run (--no-verify)."

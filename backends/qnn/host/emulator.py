@@ -44,11 +44,11 @@ class InPlace:
 
 
 class Concat:
-    def __init__(self, program: Any) -> None:
-        self.program = program
-        self.methods = {name: self.program.load_method(name) for name in (PREFILL, DECODE)}
-        _, _, self.chunk, self.context = self.methods[PREFILL].metadata.input_tensor_meta(1).sizes()
-        ports = self.methods[DECODE].metadata
+    def __init__(self, path: Path, program: Any) -> None:
+        self.path, self.program, self.methods = path, program, dict[str, Any]()
+        self.one_at_a_time = False  # if so, a method is unloaded before another is loaded
+        _, _, self.chunk, self.context = program.metadata(PREFILL).input_tensor_meta(1).sizes()
+        ports = program.metadata(DECODE)
         zeros = program.load_method(STATE_ZEROS).execute([]) if STATE_ZEROS in program.method_names else []
         shapes = [list(ports.input_tensor_meta(at).sizes()) for at in range(ports.num_inputs())]
         first, end = 4 if "get_sliding_window" in program.method_names else 3, len(shapes) - len(zeros)
@@ -71,6 +71,18 @@ class Concat:
     def constant(self, name: str) -> Any:
         return constant(self.program, f"get_{name}")
 
+    def make_room(self) -> None:
+        """A program keeps each method that it has loaded, so the file is opened anew."""
+        if self.one_at_a_time and self.methods:
+            self.methods, self.program, self.twin = {}, None, None
+            self.program = Runtime.get().load_program(self.path)
+
+    def method(self, name: str) -> Any:
+        if name not in self.methods:
+            self.make_room()
+            self.methods[name] = self.program.load_method(name)
+        return self.methods[name]
+
     def step(self, tokens: list[int], start: int) -> list[np.ndarray]:
         """A decode step for one token, else a prefill chunk, padded if it is short. Gives logits, then any probes."""
         count = len(tokens)
@@ -80,9 +92,7 @@ class Concat:
 
     def try_tree(self, name: str, tokens: list[int], parents: list[int], start: int) -> list[np.ndarray]:
         """The tokens' new keys and values wait for `keep`."""
-        if name not in self.methods:
-            self.methods[name] = self.program.load_method(name)
-        method, count = self.methods[name], len(tokens)
+        method, count = self.method(name), len(tokens)
         _, _, width, context = method.metadata.input_tensor_meta(1).sizes()
         past = context - width
         ids = np.array([tokens + [0] * (width - count)], np.int32)
@@ -122,7 +132,7 @@ def load(path: Path) -> InPlace | Concat:
     import executorch.kernels.quantized  # noqa: F401 - registers the kernel that looks up per-layer embeddings
 
     program = Runtime.get().load_program(path)
-    return InPlace(path, program) if FORWARD in program.method_names else Concat(program)
+    return InPlace(path, program) if FORWARD in program.method_names else Concat(path, program)
 
 
 def concat(path: Path) -> Concat:
@@ -131,9 +141,13 @@ def concat(path: Path) -> Concat:
     return emulator
 
 
-def describe(path: Path) -> tuple[int, int, float, int, list[Shape], np.ndarray | None]:
+def describe(path: Path, one_at_a_time: bool) -> tuple[int, int, float, int, list[Shape], np.ndarray | None]:
     """The prefill length, the context, the logits' scale and zero point, the further methods, and the draft table."""
     emulator = load(path)
+    if isinstance(emulator, Concat):
+        emulator.one_at_a_time = one_at_a_time
+        for name in (PREFILL,) if one_at_a_time else (PREFILL, DECODE):
+            emulator.method(name)
     program, (scale, zero) = emulator.program, emulator.logits_encoding
     sizes = program.load_method(FURTHER_SHAPES).execute([]) if FURTHER_SHAPES in program.method_names else []
     table = constant(program, DRAFT_TABLE).numpy().copy() if DRAFT_TABLE in program.method_names else None
@@ -157,13 +171,17 @@ def holds(path: Path, method: str) -> bool:
 
 def load_twin(path: Path, twin: Path, method: str) -> None:
     """Take a further method from a file of its own."""
+    concat(path).make_room()
     program = Runtime.get().load_program(twin.read_bytes())
     concat(path).twin, concat(path).methods[method] = program, program.load_method(method)
 
 
 def drop_twin(path: Path) -> None:
     emulator = concat(path)
-    emulator.methods, emulator.twin = {name: emulator.methods[name] for name in (PREFILL, DECODE)}, None
+    emulator.methods, emulator.twin = (
+        {name: x for name, x in emulator.methods.items() if name in (PREFILL, DECODE)},
+        None,
+    )
 
 
 def try_tree(path: Path, method: str, tokens: list[int], parents: list[int], start: int) -> list[np.ndarray]:

@@ -22,6 +22,10 @@ from runtime.records.verification import Twin
 if TYPE_CHECKING:
     from backends.qnn.host.further import Twins
 
+# The emulator maps under 4 GiB of contexts, and there each method has all the weights. A file of two methods that is
+# larger than this leaves no room for a third, so its methods take turns.
+ROOMY_BYTES = 2e9
+
 
 def codes(entries: Tensor, tap: Tap) -> np.ndarray:
     """What the HTP stores for values that this tap has rounded."""
@@ -48,7 +52,8 @@ class QnnEngine(ProgramEngine):
         """`twins` supplies the further methods that the file lists and does not hold."""
         self.path, self.twins, self.process = path.resolve(), twins, QnnProcess()
         try:
-            self.chunk, self.context, self.scale, self.zero, shapes, table = self.call("describe")
+            is_large = path.is_file() and path.stat().st_size > ROOMY_BYTES
+            self.chunk, self.context, self.scale, self.zero, shapes, table = self.call("describe", is_large)
         except BaseException:
             self.close()
             raise

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -79,3 +80,15 @@ def test_a_path_among_decoys_sees_only_itself(tokens):
     tree, path = among_decoys(tokens, 16)
     assert [tree.tokens[node] for node in path] == tokens and len(tree.tokens) == min(16, 2 * len(tokens) - 1)
     assert np.flatnonzero(masks.ancestors(tree.parents)[path[-1]]).tolist() == path
+
+
+def test_methods_that_take_turns_in_the_emulator_give_the_same_logits(bundle, monkeypatch):
+    """As those of a model of billions of weights must."""
+
+    def logits():
+        with QnnEngine(bundle[0] / "emulator.pte") as engine:
+            return [engine.feed(tiny.random_tokens(count).tolist()) for count in (20, 1, 1, 9, 1)]
+
+    expected = logits()
+    monkeypatch.setattr("backends.qnn.host.engine.ROOMY_BYTES", 0)
+    assert all(map(torch.equal, logits(), expected, strict=True))
