@@ -175,6 +175,7 @@ def test_two_ranks_give_the_single_process_result(tmp_path, imported, command):
     heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96, "intermediate_size": 384}
     source = tiny.write_checkpoint(tmp_path / "float", attention_bias=True, mlp_bias=True, **heads)
     chat = [source, "--chat", "--prompt", "Hello", "--top_k", 40, "--max_new_tokens", 20, "--device", "cpu"]
+    chat += ["--seed", 1]  # one whose answer does not stop at once
     scoring = [imported, "--max_seq_len", 32, "--limit", 2, "--json", "--device", "cpu"]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", Path(__file__).with_name("two_ranks.py")]
