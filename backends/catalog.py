@@ -25,6 +25,7 @@ BACKENDS = {
 }
 DEFAULT_BACKEND = "qnn"
 CPU, CPU_BACKEND = "cpu", "xnnpack"  # what --soc_model calls any phone, and what runs there
+NPU_REMEDY = "Drop them, or use -qmode 16a4w."
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,16 @@ class Backend(ABC):
     schemes: ClassVar[tuple[Scheme, ...]]  # the narrowest first, which is its default
     static_ranges: ClassVar[bool]  # its activations have ranges that calibration fixes; if not, each token's own
     takes_soc: ClassVar[bool] = False  # its program is for one chip
+    kv_cache: ClassVar[str | None] = None  # the --kv-cache that describes it, if it offers no choice
     program: ClassVar[type[Program]]  # the record of what it compiled, which is the manifest's `target`
     deploy_flags: ClassVar[str] = ""  # what `runtime.deploy` needs beyond the bundle
 
-    @abstractmethod
     def check(self, options: TargetOptions) -> None:
-        """Refuse what it cannot do."""
+        """Refuse what it cannot do. Unless it says otherwise, that is every option of the NPU's graphs."""
+        if options.kv_bits or options.shards or options.kv_cache not in (None, self.kv_cache):
+            raise Refusal(f"--kv-bits, --shards and --kv-cache are for QNN, not {self.title}. {NPU_REMEDY}")
+        if not options.further_methods or options.lookahead:
+            raise Refusal(f"--no-further-methods and --lookahead are for QNN, not {self.title}. {NPU_REMEDY}")
 
     def chip(self, name: str) -> Chip:
         """For a backend that `takes_soc`."""

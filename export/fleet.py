@@ -25,7 +25,6 @@ from runtime import bundle, fleet
 from runtime.checkpoint.load import load_model
 from runtime.model.model import Model
 from runtime.records.manifest import Manifest
-from runtime.records.verdict import Status, judge
 from runtime.system import ranks
 from runtime.system.errors import CheckFailed, HalfbyteError, Refusal
 from runtime.system.files import write_json
@@ -94,12 +93,6 @@ def export_each(
     """Returns the error of a program that failed. Its bundle is then in its folder too."""
     first = next(iter(recipes.values())).output_dir
     assert first
-    failed: list[Path] = []
-
-    def note_failure(written: Path, manifest: Manifest) -> None:
-        if judge(manifest).status is Status.FAILED:
-            failed.append(written)
-
     for at, (name, recipe) in enumerate(recipes.items()):
         folder, follows = first.with_name(name), at > 0 and name != CPU
         solved = bundle.read_manifest(first) if follows else None
@@ -112,13 +105,13 @@ def export_each(
         step.save("begun", True)  # so that the workshop is kept from now on
         try:
             if solved:
-                pipeline.export(follower(recipe, solved), load_model(str(first)), note_failure, tasks)
+                pipeline.export(follower(recipe, solved), load_model(str(first)), tasks=tasks)
             else:
-                pipeline.export(recipe, source, note_failure, tasks)
+                pipeline.export(recipe, source, tasks=tasks)
         except HalfbyteError as error:
-            if not failed:
+            if error.kept is None:
                 raise
-            failed[0].rename(folder)
+            error.kept.rename(folder)
             for later in list(recipes)[at + 1 :]:
                 shutil.rmtree(first.with_name(later), ignore_errors=True)
             return error
@@ -150,8 +143,10 @@ def seal(staged: Path, targets: dict[str, list[str]], manifests: Mapping[str, Ma
 
 
 def moved(error: HalfbyteError, kept: Path) -> CheckFailed:
-    """The error's last note names a folder of the workshop, which is gone."""
+    """Without the note that names a folder of the workshop, which is gone."""
     failure = CheckFailed(str(error))
-    for remedy in [*error.__notes__[:-1], f"The bundles so far, with their quantized checkpoints, are kept in {kept}."]:
-        failure.add_note(remedy)
+    for remedy in error.__notes__:
+        if str(error.kept) not in remedy:
+            failure.add_note(remedy)
+    failure.add_note(f"The bundles so far, with their quantized checkpoints, are kept in {kept}.")
     return failure

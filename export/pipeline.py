@@ -190,12 +190,13 @@ def explaining_stops() -> Iterator[None]:
 
 def explained(
     crash: HalfbyteError | None, manifest: Manifest, model: Model, settings: Settings, kept: Path
-) -> Exception:
+) -> HalfbyteError:
     """The error for a failed verdict, with what to try."""
     error, limit = crash or CheckFailed("\n".join(failures(manifest))), settings.check.max_kl
     if failed := model.history.failed_rows(limit):
         error.add_note(remedies.for_kl(model, settings.quantize.grids, failed))
     if model.history.failed_tasks:
         error.add_note(TASK_REMEDY)
+    error.kept = kept
     error.add_note(f"The quantized checkpoint is kept in {kept / bundle.QUANTIZED}.")
     return error

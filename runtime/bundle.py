@@ -9,6 +9,7 @@ from backends.catalog import Backend, find_backend
 from runtime.records.manifest import File, Manifest
 from runtime.records.migrations import manifest_from_1
 from runtime.records.program import Program
+from runtime.records.scores import without_empty_later_keys
 from runtime.records.serialization import from_json, to_json
 from runtime.records.verdict import judge
 from runtime.records.versioned import FORMAT_VERSION, read_current
@@ -19,7 +20,6 @@ REPORT = "report.html"
 INDEX = "halfbyte.json"  # for the chat library
 QUANTIZED = "quantized"
 TASK_CASES = "task_cases.json"
-LATER_CHECK_KEYS = ("rows", "task_scores", "tasks_digest", "kl_stderr")
 
 
 def is_bundle(folder: Path) -> bool:
@@ -43,16 +43,6 @@ def file_names(folder: Path) -> list[str]:
 
 def describe_files(folder: Path) -> dict[str, File]:
     return {name: describe_file(folder / name) for name in file_names(folder)}
-
-
-def without_empty_later_keys(value: Any) -> Any:
-    """So that a check which an earlier release stored is given as it was stored."""
-    if isinstance(value, list):
-        return list(map(without_empty_later_keys, value))
-    if not isinstance(value, dict):
-        return value
-    kept = {key: item for key, item in value.items() if key not in LATER_CHECK_KEYS or item not in (None, [])}
-    return {key: without_empty_later_keys(item) for key, item in kept.items()}
 
 
 def manifest_json(manifest: Manifest) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from backends.catalog import Backend, Scheme, TargetOptions
 from runtime.records.program import Program, Rows
-from runtime.system.errors import Refusal
 
 if TYPE_CHECKING:
     from backends.target import Target
@@ -41,12 +40,6 @@ class Gguf(Backend):
     schemes = Scheme("q4_0", 4, "gguf", group_size=GROUP), Scheme("q8_0", 8, "gguf", group_size=GROUP)
     static_ranges = False
     program = GgufProgram
-
-    def check(self, options: TargetOptions) -> None:
-        if options.kv_bits or options.shards or options.kv_cache:
-            raise Refusal("--kv-bits, --shards and --kv-cache are not for llama.cpp. Drop them, or use -qmode 16a4w.")
-        if not options.further_methods or options.lookahead:
-            raise Refusal("--no-further-methods and --lookahead are for QNN. Drop them, or use -qmode 16a4w.")
 
     def target(self, options: TargetOptions) -> Target:
         from backends.gguf.target import GgufTarget

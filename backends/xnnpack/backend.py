@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from backends.catalog import Backend, Scheme, TargetOptions
 from runtime.records.program import PteProgram, Rows
-from runtime.system.errors import Refusal
 
 if TYPE_CHECKING:
     from backends.target import Target
@@ -23,13 +22,8 @@ class Xnnpack(Backend):
     title = "XNNPACK"
     schemes = Scheme("8da4w", 4, "xnnpack", group_size=32, rare_share=7 / 8), Scheme("8da8w", 8, "xnnpack")
     static_ranges = False
+    kv_cache = "inplace"
     program = XnnpackProgram
-
-    def check(self, options: TargetOptions) -> None:
-        if options.kv_bits or options.shards or options.kv_cache == "concat":
-            raise Refusal("--kv-bits, --shards and --kv-cache concat are for QNN. Drop them, or use -qmode 16a4w.")
-        if not options.further_methods or options.lookahead:
-            raise Refusal("--no-further-methods and --lookahead are for QNN. Drop them, or use -qmode 16a4w.")
 
     def target(self, options: TargetOptions) -> Target:
         from backends.xnnpack.target import XnnpackTarget

@@ -15,6 +15,7 @@ from runtime.quantized.taps import Encoding, encodings, taps
 from runtime.quantized.weights import SMALLEST_SCALE, Grid, QuantizedWeight
 from runtime.records.history import History
 from runtime.records.migrations import checkpoint_from_1
+from runtime.records.scores import without_empty_later_keys
 from runtime.records.serialization import from_json, to_json
 from runtime.records.versioned import FORMAT_VERSION, read_current
 from runtime.source import Source
@@ -119,7 +120,7 @@ def lies_on(weight: QuantizedWeight, grid: Grid) -> bool:
 def write(folder: Path, model: Model) -> None:
     weights = quantized_weights(model.decoder)
     content = {
-        "history": to_json(model.history),
+        "history": without_empty_later_keys(to_json(model.history)),
         "grids": {name: to_json(weight.grid) for name, weight in weights.items()},
         "narrow_bands": head.narrow_bands if (head := model.decoder.lm_head.quantized) else (),
         **to_json(Rounding.of(model.decoder)),

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 from runtime.records.tasks import TaskScore
+
+LATER_KEYS = ("rows", "task_scores", "tasks_digest", "kl_stderr")
 
 
 @dataclass(frozen=True)
@@ -127,3 +130,13 @@ class Check:
     def replaces(self, earlier: Check) -> bool:
         """Whether this measures again all that `earlier` gated."""
         return all(self.repeats(row, earlier) for row in earlier.all_rows() if row.is_gated)
+
+
+def without_empty_later_keys(value: Any) -> Any:
+    """For JSON that holds checks, so that one which an earlier release stored is given as it was stored."""
+    if isinstance(value, list):
+        return list(map(without_empty_later_keys, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if key not in LATER_KEYS or item not in (None, [])}
+    return {key: without_empty_later_keys(item) for key, item in kept.items()}
