@@ -74,7 +74,7 @@ def measure(named: source.Source, args: argparse.Namespace) -> dict[str, Any]:
     model = Runnable(named, args.max_seq_len, execution.from_flags(args))
     tokenizer, context = model.tokenizer, model.context
     if model.bundle and args.batch_size > 1:
-        raise Refusal("A .pte runs one sequence. Drop --batch_size, or give a checkpoint.")
+        raise Refusal("A bundle's program runs one sequence. Drop --batch_size, or give a checkpoint.")
     if args.prompt is None:
         length = args.prompt_tokens or min(PROMPT_TOKENS, max(context // 2, 1))
         prompt = random.Random(0).choices(range(tokenizer.backend.vocab_size), k=min(length, context))

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -19,6 +20,12 @@ torch.set_num_threads(1)
 # After a trace, PyTorch's CUDA build counts a GPU that is not there. A first backward pass would then start a thread
 # for it, and no forked child could take gradients.
 torch.ones(1, requires_grad=True).backward()
+
+
+def pytest_collection_finish():
+    """Each export collects garbage, which would walk all that the libraries' imports made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -63,3 +63,10 @@ def schedule(by_kind: dict[Kind, float], count: int) -> list[Kind]:
     kinds = list(by_kind)
     due = (((n + 0.5) / by_kind[kind], index) for index, kind in enumerate(kinds) for n in range(count))
     return [kinds[index] for _, index in heapq.nsmallest(count, due)]
+
+
+def ready_made(kind: Kind) -> Kind:
+    """The most similar kind that the model need not write."""
+    if kind == Kind(Form.ANSWERS):
+        return Kind(Form.CHATS, "chats")
+    return kind if kind.form is Form.CHATS else Kind(Form.PASSAGES, kind.name)

@@ -85,9 +85,15 @@ def user_samples(model: Model, options: CalibrationOptions, documents: list[Docu
 
 
 @collective
-def built_in_samples(model: Model, count: int, length: int, seed: int, languages: Sequence[str] = ()) -> Tensor:
-    """[count, length], in the shares of `mix`. Once a kind's texts are used up, the model writes more like them."""
+def built_in_samples(
+    model: Model, count: int, length: int, seed: int, languages: Sequence[str] = (), on_policy: bool = True
+) -> Tensor:
+    """[count, length], in the shares of `mix`. Once a kind's texts are used up, the model writes more like them.
+
+    `on_policy` includes the model's own prose and answers. Each of their positions takes a pass over all its weights.
+    """
     kinds, tokenizer = mix.schedule(mix.shares(languages), count), model.tokenizer
+    kinds = kinds if on_policy else list(map(mix.ready_made, kinds))
     given = {
         kind: list(cut_samples(library.documents(kind, tokenizer), tokenizer, wanted, length, seed))
         for kind, wanted in Counter(kinds).items()
@@ -110,7 +116,7 @@ def gather(model: Model, options: CalibrationOptions, documents: list[Document],
     if options.languages:
         given = given[: total - total // LANGUAGE_SHARE]
     filling = max(total - len(given), as_many_tokens(RANGE_SAMPLES, min(length, RANGE_PIECE), longer))
-    own = built_in_samples(model, filling, longer, options.seed, options.languages)
+    own = built_in_samples(model, filling, longer, options.seed, options.languages, on_policy=count > 0)
     pool = interleaved(given[:total], own[: max(0, total - len(given))])
     if not documents:
         source = BUILT_IN

@@ -8,7 +8,7 @@ from torch import Tensor
 from backends.target import StaticActivations, Target
 from eval.metrics import score
 from export.calibration.samples import FIRST_TOKENS, Calibration
-from export.quantize.observers import READ_TOKENS, find_spikes, observe
+from export.quantize.observers import READ_TOKENS, finding_spikes, observe
 from export.quantize.sinks import limit_sinks
 from export.transforms.keys import key_spans
 from runtime.engines.pytorch.eager import EagerEngine
@@ -41,8 +41,9 @@ def quantize_activations(model: Model, calibration: Calibration | None, target: 
 def narrow_ranges(decoder: Decoder, samples: Tensor) -> None:
     """Deal with large tokens, then large channels, then keys that lie off centre. The logits stay as they are."""
     limit_sinks(decoder, samples)
-    activations.set_spikes(decoder, find_spikes(decoder, samples))
-    spans = key_spans(decoder, samples)
+    with finding_spikes(decoder) as spikes:
+        spans = key_spans(decoder, samples)
+    activations.set_spikes(decoder, collectives.broadcast(spikes))
     found = {path: spans[attention].offsets() for path, attention in activations.attentions(decoder).items()}
     activations.set_key_offsets(decoder, collectives.broadcast({path: x for path, x in found.items() if x}))
 

@@ -4,6 +4,8 @@ Reading a whole context takes time quadratic in its length. So only its first `R
 cache is made up from those, and a fixed number of queries attend to it from positions up to the last.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -100,10 +102,9 @@ def observe(decoder: Decoder, sequences: list[list[int]], openings: Tensor) -> d
     return {name: (min(each[name].low for each in seen), max(each[name].high for each in seen)) for name in found}
 
 
-@collective
-@torch.no_grad()
-def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
-    """For each MLP, the channels that dwarf the rest, if there are any."""
+@contextmanager
+def finding_spikes(decoder: Decoder) -> Iterator[list[list[int]]]:
+    """For each MLP, the channels that dwarf the rest, if there are any. One pass of the decoder fills the list."""
     found: list[list[int]] = []
 
     def note_spikes(x: Tensor) -> None:
@@ -112,5 +113,4 @@ def find_spikes(decoder: Decoder, samples: Tensor) -> list[list[int]]:
         found.append(sorted(large.tolist()) if peaks[0] > SPIKE_RATIO * peaks[-1] else [])
 
     with watching({mixer.mixed_tap: note_spikes for mixer in spike_sites(decoder)}):
-        decoder.hidden(samples.to(decoder.device))
-    return collectives.broadcast(found)
+        yield found

@@ -51,7 +51,7 @@ class Recipe:
     )
     chat_template_kwargs: str | None = option(None, MODEL, template_options.HELP, metavar="JSON")
     output_dir: Path | None = option(None, MODEL, "default: a new folder named after the model and mode", "-o")
-    output_name: str | None = option(None, MODEL, "a second name in the bundle for model.pte", "-n")
+    output_name: str | None = option(None, MODEL, "a second name in the bundle for the program's file", "-n")
     save_format: str = option("packed", MODEL, "of OUT/quantized", choices=("packed", "int", "fake"))
     device: str | None = option(None, MODEL, "cpu, cuda or cuda:N (default: cuda where there is one)")
     backend: str | None = option(None, MODEL, "picks the scheme where -qmode does not", choices=tuple(BACKENDS))
@@ -142,7 +142,7 @@ class Recipe:
     max_kl: float | None = option(
         None, CHECKS, f"a model past this is not lowered (default: {MAX_KL}, or the limit that it last failed)", least=0
     )
-    verify: bool = option(True, CHECKS, "build emulator.pte, and compare it with the eager model")
+    verify: bool = option(True, CHECKS, "run the compiled program, and compare it with the eager model")
     eval_only: bool = option(False, CHECKS, "quantize and check, but write no program")
 
     named: frozenset[str] = field(default=frozenset(), compare=False)  # on a command line, even at their defaults

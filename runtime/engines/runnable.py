@@ -30,7 +30,7 @@ class Runnable:
             context = context or self.manifest.context
             check_within(source, self.manifest.context, context)
             if execution.approximates or execution.device not in (None, "cpu"):
-                raise Refusal(f"A bundle runs its .pte, so --device, --kernels and --compile do not apply to {source}.")
+                raise Refusal(f"--device, --kernels and --compile do not apply to {source}, which runs its program.")
         self.opened = open_checkpoint(source, context)
         self.opened.note_what_is_left_out()
         self.tokenizer, self.context = self.opened.tokenizer, self.opened.context
@@ -52,7 +52,7 @@ class Runnable:
 
     @collective
     def start(self) -> Engine:
-        """A bundle runs its `.pte`; anything else runs in PyTorch."""
+        """A bundle runs its program; anything else runs in PyTorch."""
         with stage("Loading"):
             if self.bundle and self.manifest:
                 path, backend = bundle.host_program(self.bundle, self.manifest)

@@ -67,3 +67,11 @@ def test_no_stretch_of_a_check_text_is_calibrated_on():
     folder = Path(built_in.__file__).parent
     checked = stretches([folder / "check.txt", *(folder / "texts").iterdir()])
     assert len(checked) > 10_000 and not checked & stretches(library.FOLDER.iterdir())
+
+
+@pytest.mark.parametrize("languages", [(), ("de", "zh")])
+def test_the_model_writes_nothing_for_the_ranges_alone(checkpoint, monkeypatch, languages):
+    monkeypatch.delattr("export.calibration.samples.write_samples")
+    model, options = load_model(checkpoint, 128), CalibrationOptions.of(Recipe(languages=languages))
+    samples = gather(model, options, [], 0).samples
+    assert samples.shape == (32, 128) and (samples == tiny.SPECIAL.index("<|turn|>")).any()

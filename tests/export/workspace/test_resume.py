@@ -50,7 +50,9 @@ def whole(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("options", [{"effort": "max"}, {"quantization_mode": "8da8w"}], ids=str)
 def test_a_kill_in_every_step_changes_nothing(checkpoint, tmp_path, options):
     recipe, log = Recipe(model=checkpoint, output_dir=tmp_path / "out", **SMALL | options), tmp_path / "log"
-    expected = export(replace(recipe, output_dir=tmp_path / "expected", eval_only=True))[0]
+    expected = export(replace(recipe, output_dir=tmp_path / "expected", verify=False))[
+        0
+    ]  # each child inherits its traces
     log.touch()
 
     def run():
