@@ -25,6 +25,7 @@ WINDOW = 512  # tokens in a chunk. The KL tool scores the second half of each
 PLAIN, WEIGHTED, OURS = "llama-quantize Q4_0", "llama-quantize Q4_0, importance matrix", "Halfbyte Q4_0"
 TARGETS = {PLAIN: 0.4, WEIGHTED: 0.6}  # the most that our KL may be, as a share of each one's
 SIZE_TARGET = 1.05
+ROUNDS = 3
 
 
 class Tools:
@@ -74,10 +75,15 @@ class Tools:
         mean, error = re.search(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", log).groups()
         return float(mean), float(error), float(re.search(r"Same top p:\s+(\S+)", log)[1])
 
-    def speeds(self, model):
+    def speed(self, model):
         """Tokens a second, for a prompt and for decoding."""
-        flags = "-m", model, "-t", self.threads, "-ngl", 0, "-p", 128, "-n", 64, "-r", 3, "-o", "json"
+        flags = "-m", model, "-t", self.threads, "-ngl", 0, "-p", 64, "-n", 16, "-r", 1, "-o", "json"
         return [test["avg_ts"] for test in json.loads(self.run("llama-bench", *flags).stdout)]
+
+    def speeds(self, files):
+        """The best of each file's. They take turns, since a machine's own speed drifts."""
+        rounds = [{name: self.speed(path) for name, path in files.items()} for _ in range(ROUNDS)]
+        return {name: [max(each[name][test] for each in rounds) for test in range(2)] for name in files}
 
 
 def main():
@@ -105,9 +111,10 @@ def main():
     }
     print(f"{args.model}, --effort {effort}, {args.chunks} chunks of {args.text.name}, {chunks} for the matrix")
     kls, sizes = {}, {name: path.stat().st_size for name, path in files.items()}
+    speeds = tools.speeds(files) if args.speed else {}
     for name, path in files.items():
         kls[name], error, agreed = tools.kl(path, logits)
-        speed = "  {:.0f} prompt and {:.1f} decoded tokens/s".format(*tools.speeds(path)) if args.speed else ""
+        speed = "  {:.0f} prompt and {:.1f} decoded tokens/s".format(*speeds[name]) if speeds else ""
         print(f"{name:40}{sizes[name] / 1e6:7.1f} MB  KL {kls[name]:.4f} ± {error:.4f}  top token {agreed:.1f}%{speed}")
     for name, target in TARGETS.items():
         kl, size = kls[OURS] / kls[name], sizes[OURS] / sizes[name]

@@ -50,8 +50,7 @@ def trained_weight(layer: Weighted) -> QuantizedWeight | None:
 
 def with_trained_codes(model: Model) -> Model | None:
     """A quantized copy of a float model, if every matrix of its blocks that would get 4 bits lies on such a grid."""
-    delicate = {getattr(mixer, name) for mixer in model.decoder.all_mixers for name in mixer.delicate_names}
-    found = {}
+    delicate, found = model.decoder.delicate_layers, {}
     for name, layer in weighted(model.decoder).items():
         is_needed = name.startswith("layers.") and layer not in delicate
         if weight := trained_weight(layer):

@@ -54,7 +54,7 @@ def base_plan(decoder: Decoder, options: GridOptions) -> Plan:
     layers = weighted(decoder)
     groups = {name: group_size(options, layer.shape[1]) for name, layer in layers.items()}
     plan = {name: target_grid(options, options.scheme.bits, group) for name, group in groups.items()}
-    delicate = {getattr(mixer, name) for mixer in decoder.all_mixers for name in mixer.delicate_names}
+    delicate = decoder.delicate_layers
     plan |= {name: target_grid(options, 8, None) for name, layer in layers.items() if layer in delicate}
     plan |= dict.fromkeys(layers, Grid(8, floating=True)) if options.scheme.floating else {}
     embedding_grid = options.target.embedding_grid if options.target else Grid

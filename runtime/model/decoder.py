@@ -55,6 +55,10 @@ class Decoder(nn.Module):
         return self.norm.weight.device
 
     @property
+    def delicate_layers(self) -> set[Linear]:
+        return {getattr(mixer, name) for mixer in self.all_mixers for name in mixer.delicate_names}
+
+    @property
     def all_mixers(self) -> list[Mixer]:
         return [branch.mixer for block in self.blocks for branch in block.branches]
 
