@@ -1,6 +1,8 @@
 """Runs lm-eval on any engine. Its own `hf` model does the tokenizing, batching and scoring."""
 
 import copy
+import io
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -92,7 +94,8 @@ def rehearse_tasks(tokenizer: Tokenizer, context: int, tasks: TaskRun) -> None:
     if tasks.apply_chat_template:
         tokenizer.template()  # which refuses a model that has none
     try:
-        evaluate(RehearsalLM(tokenizer, context, tasks.batch_size), tasks, resamples=0)
+        with redirect_stderr(io.StringIO()):  # lm-eval's bar would show a task being run
+            evaluate(RehearsalLM(tokenizer, context, tasks.batch_size), tasks, resamples=0)
     except (AssertionError, ValueError) as error:  # how lm-eval refuses
         raise Refusal(f"lm-eval cannot run {', '.join(tasks.names)} at a context of {context}: {error}") from error
 

@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # else native modules report their objects as leaked
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Exports note there where their sources are."""
