@@ -40,7 +40,8 @@ def test_what_a_model_writes_stays_text(bundle, tmp_path):
     manifest, markup = read_manifest(bundle[0]), '</div><script>alert(1)</script><img src="x">{{ 7 * 7 }}'
     answers = manifest.check.chat.answers
     answers[0] = replace(answers[0], text=markup, reference=markup)
-    write_report(tmp_path, replace(manifest, source=markup))
+    solved = replace(manifest.solved, origin=replace(manifest.solved.origin, name=markup))
+    write_report(tmp_path, replace(manifest, source=markup, solved=solved))
     page = Page(tmp_path)
     assert page.text.count(markup) >= 3 and not {"script", "img"} & set(page.tags)
 
@@ -52,3 +53,9 @@ def test_the_verdict_says_what_was_not_done(bundle, tmp_path):
         assert "Not verified" in Page(tmp_path).text and reason in Page(tmp_path).text
     write_report(tmp_path, replace(manifest, failure="The cause.", files={}))
     assert "Do not ship this. The cause." in Page(tmp_path).text and "runtime.deploy" not in Page(tmp_path).text
+
+
+def test_a_checkpoint_that_is_lowered_again_keeps_its_models_name(bundle, tmp_path):
+    manifest = read_manifest(bundle[0])
+    write_report(tmp_path, replace(manifest, source="quantized"))
+    assert f"<h1>{manifest.source}</h1>" in (tmp_path / "report.html").read_text()
