@@ -50,9 +50,8 @@ def whole(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("options", [{"effort": "max"}, {"quantization_mode": "8da8w"}], ids=str)
 def test_a_kill_in_every_step_changes_nothing(checkpoint, tmp_path, options):
     recipe, log = Recipe(model=checkpoint, output_dir=tmp_path / "out", **SMALL | options), tmp_path / "log"
-    expected = export(replace(recipe, output_dir=tmp_path / "expected", verify=False))[
-        0
-    ]  # each child inherits its traces
+    # This run lowers too, so that each forked child inherits its traces.
+    expected = export(replace(recipe, output_dir=tmp_path / "expected", verify=False))[0]
     log.touch()
 
     def run():
